@@ -1,0 +1,1 @@
+"""Train GPT-2 on GPU kernels written in Python."""
