@@ -52,7 +52,7 @@ def read_blocks(path: Path) -> Iterator[str]:
         while block := file.read(BLOCK_CHARACTERS):
             if not block.isascii() and (bad := _UNDECODED_BYTE.search(block)):
                 line += block.count("\n", 0, bad.start())
-                raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+                raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8, or leave it out.")
             line += block.count("\n")
             yield block
 
@@ -77,7 +77,7 @@ def _usable_files(pattern: str | Path) -> list[Path]:
 
     usable, skipped = [], []
     visited: set[Path] = set()
-    for file in (file for match in matches for file in _walk(match, visited)):
+    for file in dict.fromkeys(file for match in matches for file in _walk(match, visited)):
         flaw = _flaw(file)
         if flaw is None:
             usable.append(file)
@@ -120,5 +120,5 @@ def _flaw(path: Path) -> str | None:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError(f"{path} is UTF-16 or UTF-32 text. Save the file as UTF-8.")
     if b"\0" in head:
-        return "binary"
+        return "binary: it holds a NUL byte"
     return None if next(read_blocks(path), "") else "empty"
