@@ -1,0 +1,1 @@
+"""Measurements of hotloop beside the trainers that it is compared with."""

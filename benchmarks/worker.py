@@ -1,0 +1,111 @@
+"""One training run of one system, in a process of its own: `python -m benchmarks.worker SYSTEM OUT DATA OPTIONS`.
+
+Every system starts from the same weights, sees the same batches and rates, and writes the same metrics.jsonl.
+"""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import hotloop
+from benchmarks.baseline import Baseline
+from hotloop.checkpoint.huggingface import write_description
+from hotloop.data.batches import Batch, validation_batches
+from hotloop.model.parameters import Parameters
+from hotloop.ops.twin import TwinOps
+from hotloop.runtime.context import Context
+from hotloop.training.options import Options
+from hotloop.training.recipe import Data, Recipe, resolve
+from hotloop.training.step import Outcome
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) -> tuple[nn.Module, Loss]:
+    parameters = Parameters(recipe.model, TwinOps(context, torch.float32))
+    parameters.initialise(recipe.seed)
+    weights = parameters.named(parameters.master)
+    if system == "transformers":
+        import transformers
+
+        write_description(out, recipe.model, data.tokenizer)
+        peer = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out))
+        peer.to(context.device).transformer.load_state_dict(weights)
+
+        def loss(tokens: Tensor, targets: Tensor) -> Tensor:
+            logits = peer(tokens, use_cache=False).logits.flatten(0, 1)
+            return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1)
+
+        return peer, loss
+    with context.device:
+        model = Baseline(recipe.model, weights)
+    modes = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}
+    return model, torch.compile(model, mode=modes[system]) if modes[system] else model
+
+
+def train_peer(system: str, files: str, out: Path, **options: Any) -> None:
+    chosen = Options(**options)
+    context = Context(chosen.device)
+    recipe, data = resolve(files, chosen)
+    out.mkdir(parents=True)
+    model, loss_of = _peer(system, recipe, data, context, out)
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+
+    def forward(batch: Batch, function: Loss) -> Tensor:
+        array = torch.from_numpy(batch.array).long().view(3, -1, recipe.model.context)
+        tokens, _, targets = (array.pin_memory() if context.on_gpu else array).to(context.device, non_blocking=True)
+        with torch.autocast(context.device.type, torch.bfloat16, enabled=context.on_gpu):
+            return function(tokens, targets)
+
+    def validate() -> float:
+        with torch.no_grad():
+            batches = list(validation_batches(data.validation, recipe.model.context, min(recipe.rows, 8)))
+            total = sum(forward(batch, model.eval()).double() * batch.count for batch in batches)
+        model.train()
+        return float(total) / sum(batch.count for batch in batches)
+
+    began, tokens, queued = time.perf_counter(), 0, []
+    with (out / "metrics.jsonl").open("w", buffering=1) as metrics:
+        for step in range(1, recipe.steps + 1):
+            batch = recipe.batch(data.training, step)
+            for group in optimizer.param_groups:
+                group["lr"] = recipe.lr * recipe.rate_factor(step)
+            loss = forward(batch, loss_of)
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
+            optimizer.step()
+            optimizer.zero_grad()
+            tokens += batch.count
+            queued.append(({"step": step, "tokens": tokens}, Outcome(torch.stack([loss.detach().float(), norm]))))
+
+            # As in hotloop, figures are read a step late, so that the GPU never waits for the host.
+            validating = data.validation and (step % recipe.val_every == 0 or step == recipe.steps)
+            while len(queued) > (context.on_gpu and 1 < step < recipe.steps and not validating):
+                line, outcome = queued.pop(0)
+                line |= {"loss": outcome.read()[0], "seconds": time.perf_counter() - began}
+                metrics.write(json.dumps(line | ({"val_loss": validate()} if validating and not queued else {})) + "\n")
+
+
+def main(system: str, out: str, data: str, options: str) -> None:
+    logging.basicConfig(format="%(message)s")
+    if system == "hotloop":
+        hotloop.train(data, out=out, **json.loads(options))
+    else:
+        train_peer(system, data, Path(out), **json.loads(options))
+    peaks = (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+    print(json.dumps({"allocated_gib": round(peaks[0] / 2**30, 2), "reserved_gib": round(peaks[1] / 2**30, 2)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,52 @@
+"""Writing a model as a Hugging Face folder."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.files import replacing, write_text
+from hotloop.model.config import ModelConfig
+
+WEIGHTS = "model.safetensors"
+
+
+def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """Everything but the weights: the configuration and the tokenizer."""
+    fields = {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_embd": config.width,
+        "n_positions": config.context,
+        "vocab_size": config.vocabulary,
+        "activation_function": "gelu" if config.exact_gelu else "gelu_new",
+        "layer_norm_epsilon": config.epsilon,
+        "embd_pdrop": config.dropout,
+        "attn_pdrop": config.dropout,
+        "resid_pdrop": config.dropout,
+        "bos_token_id": tokenizer.end_of_text,
+        "eos_token_id": tokenizer.end_of_text,
+        "tie_word_embeddings": True,
+        "dtype": "float32",
+    }
+    for name, text in ({"config.json": json.dumps(fields, indent=2) + "\n"} | tokenizer.files()).items():
+        write_text(folder / name, text)
+
+
+def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int) -> None:
+    """Replaces the weights atomically. transformers' GPT-2 always has biases, so absent ones are written as zeros."""
+    zeros = {
+        name.removesuffix("weight") + "bias": torch.zeros(tensor.shape[-1])
+        for name, tensor in tensors.items()
+        if name.endswith("weight") and not name.startswith(("wte", "wpe"))
+    }
+    named = {f"transformer.{name}": tensor for name, tensor in (zeros | dict(tensors)).items()}
+    with replacing(folder / WEIGHTS) as aside:
+        save_file(named, aside, metadata={"format": "pt", "step": str(step)})
+        aside.chmod((folder / "config.json").stat().st_mode)  # safetensors writes for its owner only

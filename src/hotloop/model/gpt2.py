@@ -1,0 +1,108 @@
+"""GPT-2, forward and backward, written once against the ops. Backward reads as forward reversed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import repeat
+
+from torch import Tensor
+
+from hotloop.model.config import ModelConfig
+from hotloop.model.parameters import BlockWeights, Weights
+from hotloop.ops.protocol import Ops, Saved, Stream, StreamGradient
+from hotloop.runtime.random import Dropout
+
+Attend = Callable[[Tensor, Dropout | None], tuple[Tensor, Saved]]
+Dropouts = Iterator[Dropout | None]  # one for each place where dropout applies, in the order of forward
+
+
+@dataclass(frozen=True)
+class BlockSaved:
+    attention_norm: Saved
+    attention_input: Tensor
+    attention: Saved
+    mixed: Tensor
+    mlp_norm: Saved
+    mlp_input: Tensor
+    gelu: Saved
+    hidden: Tensor
+
+
+def block(
+    ops: Ops, config: ModelConfig, w: BlockWeights, stream: Stream, attend: Attend, dropouts: Dropouts
+) -> tuple[Stream, BlockSaved]:
+    x, attention_input, attention_norm = ops.add_norm(stream, w.attention_norm, config.epsilon)
+    mixed, attention = attend(ops.linear(attention_input, w.qkv.weight, w.qkv.bias), next(dropouts))
+    stream = Stream(x, ops.linear(mixed, w.projection.weight), w.projection.bias, next(dropouts))
+
+    x, mlp_input, mlp_norm = ops.add_norm(stream, w.mlp_norm, config.epsilon)
+    hidden, gelu = ops.linear_gelu(mlp_input, w.up, config.exact_gelu)
+    stream = Stream(x, ops.linear(hidden, w.down.weight), w.down.bias, next(dropouts))
+    return stream, BlockSaved(attention_norm, attention_input, attention, mixed, mlp_norm, mlp_input, gelu, hidden)
+
+
+def block_backward(ops: Ops, w: BlockWeights, saved: BlockSaved, d_stream: StreamGradient) -> StreamGradient:
+    d_up = ops.linear_backward_gelu(d_stream.branch, saved.hidden, w.down.weight, saved.gelu)
+    d_input = ops.linear_backward(d_up, saved.mlp_input, w.up.weight)
+    d_stream = ops.add_norm_backward(d_stream.residual, d_input, saved.mlp_norm)
+
+    d_mixed = ops.linear_backward(d_stream.branch, saved.mixed, w.projection.weight)
+    d_qkv = ops.attention_backward(d_mixed, saved.attention, w.qkv.bias)
+    d_input = ops.linear_backward(d_qkv, saved.attention_input, w.qkv.weight)
+    return ops.add_norm_backward(d_stream.residual, d_input, saved.attention_norm)
+
+
+@dataclass(frozen=True)
+class GPT2:
+    """`tokens`, `positions` and `targets` are flat. A position of 0 starts a document; a negative target is ignored."""
+
+    ops: Ops
+    config: ModelConfig
+    weights: Weights
+
+    @property
+    def dropout_places(self) -> int:
+        return 1 + 3 * self.config.layers
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, dropouts: Dropouts, tape: list[BlockSaved] | None = None
+    ) -> tuple[Tensor, Saved]:
+        """The final norm's output. What the blocks save goes on `tape`, if there is one."""
+        ops, config, w = self.ops, self.config, self.weights
+        packing = ops.pack(positions)
+
+        def attend(qkv: Tensor, dropout: Dropout | None) -> tuple[Tensor, Saved]:
+            return ops.attention(qkv, packing, config.heads, dropout)
+
+        stream = Stream(None, ops.embed(tokens, positions, w.tokens, w.positions), None, next(dropouts))
+        for block_weights in w.blocks:
+            stream, saved = block(ops, config, block_weights, stream, attend, dropouts)
+            if tape is not None:
+                tape.append(saved)
+        return ops.add_norm(stream, w.final_norm, config.epsilon)[1:]
+
+    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """(tokens, vocabulary), in the masters' precision."""
+        x, _ = self._forward(tokens, positions, repeat(None))
+        table = self.weights.tokens.master[: self.config.vocabulary]
+        return x.to(table.dtype) @ table.T
+
+    def losses(self, tokens: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
+        """Each token's loss, without dropout."""
+        x, _ = self._forward(tokens, positions, repeat(None))
+        return self.ops.head_loss(x, self.weights.tokens, self.config.vocabulary, targets)
+
+    def backpropagate(
+        self, tokens: Tensor, positions: Tensor, targets: Tensor, scale: Tensor, dropouts: Dropouts
+    ) -> Tensor:
+        """Returns each token's loss, and stores the gradient of scale * their sum in the weights."""
+        ops, w = self.ops, self.weights
+        tape: list[BlockSaved] = []
+        x, final_norm = self._forward(tokens, positions, dropouts, tape)
+        losses, d_x = ops.head_loss_backward(x, w.tokens, self.config.vocabulary, targets, scale)
+        d_stream = ops.add_norm_backward(None, d_x, final_norm)
+        for block_weights in reversed(w.blocks):
+            d_stream = block_backward(ops, block_weights, tape.pop(), d_stream)
+            ops.context.join()  # this block's gradients are complete, and its activations can go
+        ops.embed_backward(d_stream.branch, tokens, positions, w.tokens, w.positions)
+        ops.context.join()
+        return losses

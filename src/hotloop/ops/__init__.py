@@ -1,0 +1,1 @@
+"""The ops that the model is written against, their two backends, and the choice between them."""

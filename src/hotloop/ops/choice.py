@@ -1,0 +1,72 @@
+"""Which backend runs, and in which precision. Kernels are never left out without a word."""
+
+import logging
+import sys
+
+import torch
+
+from hotloop.errors import UserError
+from hotloop.ops.protocol import Ops
+from hotloop.ops.twin import TwinOps
+from hotloop.runtime.context import Context
+from hotloop.runtime.device import Facts
+
+log = logging.getLogger("hotloop")
+
+TRITON_RELEASES = ((3, 6), (3, 9))  # the oldest and the newest that the kernels are tested with
+MAX_WIDTH = 8192
+MAX_HEAD_SIZE = 128
+
+
+def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
+    has_bf16 = facts.capability >= 80
+    if precision in ("fp16", "fp8"):
+        raise UserError(f"This release does not train in {precision}. Use --precision bf16 or fp32.")
+    if precision == "bf16" and facts.capability and not has_bf16:
+        raise UserError(f"{facts.name} has no bf16, which needs compute capability 8.0. Use --precision fp32.")
+    return torch.bfloat16 if precision == "bf16" or (precision is None and has_bf16) else torch.float32
+
+
+def machine_obstacle(facts: Facts) -> str | None:
+    """Why the kernels cannot run on this device with what is installed, and the fix; or None if they can."""
+    if facts.capability < 80:
+        return f"the kernels need an NVIDIA GPU of compute capability 8.0 or more (Ampere, 2020), which {facts.name} is not"
+    try:
+        import triton
+    except ImportError:
+        return "Triton is not installed (PyTorch's CUDA builds for Linux include it: reinstall torch)"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < TRITON_RELEASES[0]:
+        return f"Triton {triton.__version__} is too old (upgrade torch to 2.11 or later, which brings Triton 3.6)"
+    try:
+        triton.runtime.driver.active.get_current_target()  # builds and links a small C module on first use
+    except Exception as error:
+        python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        return (
+            f"Triton cannot build its launcher: {str(error).splitlines()[0][:200]} (install gcc and {python}-dev, and "
+            "if libcuda.so.1 is not found, set TRITON_LIBCUDA_PATH to its folder)"
+        )
+    return None
+
+
+def model_obstacle(dtype: torch.dtype, width: int, heads: int) -> str | None:
+    if dtype != torch.bfloat16:
+        return "the kernels compute in bf16 (use --precision bf16)"
+    if width > MAX_WIDTH:
+        return f"the kernels take widths up to {MAX_WIDTH}, not {width}"
+    if (size := width // heads) % 8 or size > MAX_HEAD_SIZE:
+        return f"the kernels need a head size (width / heads) that is a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
+    return None
+
+
+def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, backend: str = "auto") -> Ops:
+    if backend == "torch" or (backend == "auto" and not context.on_gpu):
+        return TwinOps(context, dtype)
+    obstacle = machine_obstacle(context.facts) or model_obstacle(dtype, width, heads)
+    if obstacle is None:
+        from hotloop.ops.fused import FusedOps
+
+        return FusedOps(context)
+    if backend == "kernels":
+        raise UserError(f"Cannot use --backend kernels: {obstacle}.")
+    log.warning("Using plain PyTorch, which is slower: %s.", obstacle)
+    return TwinOps(context, dtype)

@@ -1,0 +1,1 @@
+"""What a device owns and how work reaches it: the context, the tuner and CUDA graphs."""

@@ -1,0 +1,132 @@
+"""The context: everything that hotloop holds on one device, and the one door through which kernels are launched."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hotloop.errors import DeviceError
+from hotloop.runtime.device import Facts, find_device
+
+
+class Context:
+    """Owns a device's streams, workspace, random state and tuned plan. Inside `with`, its device and stream are current.
+
+    With `checked`, each launch is waited for, so that a fault is reported under the name of the kernel that caused
+    it. `facts` stands in for the device's own, to compile or interpret kernels for a GPU that is not there.
+    """
+
+    def __init__(
+        self, device: str | torch.device | None = None, *, seed: int = 0, checked: bool = False, facts: Facts | None = None
+    ) -> None:
+        self.device = find_device(device)
+        self.facts = facts or Facts.of(self.device)
+        self.checked = checked
+        self.on_gpu = self.device.type == "cuda"
+        self.random = torch.tensor([seed, 0], dtype=torch.int64, device=self.device)  # Philox seed and offset
+        self.plan: dict[str, str] = {}  # the name of a problem -> the name of the candidate that solves it
+        self.untuned: set[Any] = set()  # problems that were met, but are not in the plan
+        if self.on_gpu:
+            self.stream = torch.cuda.Stream(self.device, priority=-1)
+            self.side_stream = torch.cuda.Stream(self.device)
+            self.workspace = torch.cuda.graph_pool_handle()
+        self._in_use_aside: list[object] = []
+        self._rehearsed: set[Any] | None = None
+        self._entered: list[ExitStack] = []
+
+    def __enter__(self) -> Self:
+        stack = ExitStack()
+        if self.on_gpu:
+            outer = torch.cuda.current_stream(self.device)
+            self.stream.wait_stream(outer)
+            stack.callback(outer.wait_stream, self.stream)
+            stack.enter_context(self._current())
+            stack.enter_context(torch.cuda.stream(self.stream))
+        self._entered.append(stack)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.pop().close()
+
+    def _current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device, wherever the tensors are."""
+        return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Uninitialised memory. Under capture it comes from `workspace`, and keeps its address for every replay."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def reserve(self, count: int) -> Tensor:
+        """Takes `count` Philox offsets, from the current one on, and returns a row [seed, offset] for each.
+
+        This happens on the device, so each replay of a graph takes fresh offsets.
+        """
+        states = self.random.repeat(count, 1)
+        states[:, 1].add_(torch.arange(count, device=self.device))
+        self.random[1:].add_(count)
+        return states
+
+    def resident_grid(self, work: int, per_multiprocessor: int = 1) -> int:
+        """How many programs to launch if all are to run at once, and to share `work` items by looping."""
+        return min(work, per_multiprocessor * self.facts.multiprocessors)
+
+    @contextmanager
+    def aside(self, *inputs: object) -> Iterator[None]:
+        """Runs the block on the side stream, after what is queued so far. Its results are there after `join`.
+
+        `inputs` are kept alive until then: the allocator would hand their memory out again while it is being read.
+        """
+        if not self.on_gpu:
+            yield
+            return
+        self.side_stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._in_use_aside.append(inputs)
+        with torch.cuda.stream(self.side_stream):
+            yield
+
+    def join(self) -> None:
+        """Makes the current stream wait for what was started with `aside`."""
+        if self._in_use_aside:
+            torch.cuda.current_stream(self.device).wait_stream(self.side_stream)
+            self._in_use_aside.clear()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Launches a Triton or Gluon kernel on this context's device."""
+        options["enable_fp_fusion"] = True  # Triton's default depends on its release
+        try:
+            with self._current():
+                if self._rehearsed is not None:
+                    self._rehearsed.add(kernel.warmup(*args, grid=grid, **options))
+                    return
+                kernel[grid](*args, **options)
+                if self.checked and self.on_gpu:
+                    torch.cuda.synchronize()
+        except Exception as error:
+            raise DeviceError(f"{kernel.__name__} failed on {self.device}: {error}") from error
+
+    def rehearse(self, work: Callable[[], object]) -> None:
+        """Calls `work`, compiling and loading its kernels on all cores instead of launching them.
+
+        What `work` does through PyTorch still happens, on undefined values; the random state is put back. A kernel
+        that cannot be built is passed over here, and fails under its own name if it is ever launched.
+        """
+        from triton import AsyncCompileMode, FutureKernel
+
+        def load(kernel: Any) -> object:
+            with self._current():
+                return (kernel.result() if isinstance(kernel, FutureKernel) else kernel).run  # builds its launcher
+
+        random = self.random.clone()
+        rehearsed = self._rehearsed = set()
+        try:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+                with AsyncCompileMode(threads, ignore_errors=True):
+                    work()
+                    wait([threads.submit(load, kernel) for kernel in rehearsed])
+        finally:
+            self._rehearsed = None
+            self.random.copy_(random)

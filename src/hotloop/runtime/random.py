@@ -1,0 +1,24 @@
+"""What identifies a dropout mask. The kernels and their PyTorch twin compute the same mask from it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+PHILOX_ROUNDS = 7  # the fewest with which Philox-4x32 passes BigCrush
+
+
+@dataclass(frozen=True)
+class Dropout:
+    rate: float
+    state: Tensor  # a row of `Context.reserve`: the Philox seed and offset
+    first_token: int = 0  # where this micro-batch starts in the whole batch
+
+    @property
+    def threshold(self) -> int:
+        """An element is dropped if its 16-bit draw is below this."""
+        return min(round(self.rate * 65536), 65535)
+
+    @property
+    def gain(self) -> float:
+        """What survivors are multiplied by."""
+        return 65536 / (65536 - self.threshold)

@@ -1,0 +1,186 @@
+"""The training loop."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotloop.data.batches import validation_batches
+from hotloop.errors import UserError
+from hotloop.model.parameters import Parameters, count_parameters
+from hotloop.ops.choice import choose_ops, choose_precision
+from hotloop.runtime.context import Context
+from hotloop.training.folder import RunFolder, check_unused
+from hotloop.training.memory import micro_batch_rows
+from hotloop.training.optimizer import Optimizer
+from hotloop.training.options import Options
+from hotloop.training.progress import Progress
+from hotloop.training.recipe import Data, Paths, Recipe, resolve
+from hotloop.training.step import Outcome, Step
+
+log = logging.getLogger("hotloop")
+
+_MOST_SKIPPED_IN_A_ROW = 20
+_SPIKE = 10  # times the recent gradient norm
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    out: Path
+    recipe: Recipe
+    steps: int
+    tokens: int
+    seconds: float
+    loss: float  # of the last step
+    saved_step: int  # whose weights `out` holds
+    val_loss: float | None  # of those weights
+
+    def __str__(self) -> str:
+        best = "" if self.val_loss is None else f", which have the best validation loss, {self.val_loss:.4f}"
+        return (
+            f"Trained {self.steps:,} steps ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
+            f"at {self.tokens / self.seconds:,.0f} tokens/s. The last loss was {self.loss:.4f}.\n"
+            f"{self.out} holds the weights of step {self.saved_step:,}{best}."
+        )
+
+
+def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
+    """Trains a GPT-2 from scratch on `data`, into the folder `out`. `options` are those of `hotloop train`."""
+    chosen, path = Options(**options), Path(out).expanduser()
+    try:
+        check_unused(path)
+        context = Context(chosen.device, seed=chosen.seed, checked=not chosen.graph)
+        dtype = choose_precision(context.facts, chosen.precision)
+        recipe, loaded = resolve(data, chosen)
+        with context:
+            step = _build_step(context, dtype, recipe, loaded, chosen)
+            with RunFolder(path, recipe, loaded.tokenizer) as folder, closing(Progress(recipe, context.facts)) as progress:
+                return _Loop(recipe, loaded, step, folder, progress).run()
+    except torch.OutOfMemoryError as error:
+        raise UserError("The GPU ran out of memory. Lower --micro-batch-tokens, or use a smaller model.") from error
+    except OSError as error:
+        raise UserError(f"Cannot write {error.filename or path}: {error.strerror}. Check the path and the disk.") from error
+
+
+def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data, options: Options) -> Step:
+    model = recipe.model
+    ops = choose_ops(context, dtype, model.width, model.heads, options.backend)
+    micro_batch_tokens = model.context * micro_batch_rows(recipe, ops, options.micro_batch_tokens)
+    held_out = f"{len(data.validation):,} for validation" if data.validation else "no validation"
+    log.info(
+        f"Model: {count_parameters(model) / 1e6:,.1f}M parameters; {model.layers} layers, {model.heads} heads, "
+        f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}\n"
+        f"Data: {len(data.training):,} tokens for training, {held_out}\n"
+        f"Run: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, {micro_batch_tokens:,} at a time, "
+        f"at a peak rate of {recipe.lr:.2g}\n"
+        f"Device: {context.facts.name}, {str(dtype).removeprefix('torch.')}, {ops.name}"
+    )
+    parameters = Parameters(model, ops)
+    parameters.initialise(recipe.seed)
+    return Step(Optimizer(parameters, recipe.weight_decay, recipe.clip), recipe.batch_tokens, micro_batch_tokens)
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that the loop can stop between two steps. A second one interrupts."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+
+    def ask(*_: object) -> None:
+        asked.set()
+        signal.signal(signal.SIGINT, before)
+
+    before = signal.signal(signal.SIGINT, ask)
+    try:
+        yield asked
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+class _Loop:
+    """The host runs one step ahead: it loads and queues step n + 1 before it reads the figures of step n."""
+
+    def __init__(self, recipe: Recipe, data: Data, step: Step, folder: RunFolder, progress: Progress) -> None:
+        self.recipe, self.data, self.step, self.folder, self.progress = recipe, data, step, folder, progress
+        self.began = time.perf_counter()
+        self.last: dict[str, Any] = {"tokens": 0}
+        self.saved_step, self.best_loss = 0, math.inf
+        self.skipped_in_a_row, self.usual_norm = 0, math.inf
+
+    def run(self) -> Run:
+        recipe = self.recipe
+        queued: tuple[int, int, float, Outcome] | None = None
+        with _interrupts_deferred() as interrupted:
+            for number in range(1, recipe.steps + 1):
+                batch, rate = recipe.batch(self.data.training, number), recipe.lr * recipe.rate_factor(number)
+                earlier, queued = queued, (number, batch.count, rate, self.step.train(batch, rate))
+                if earlier:
+                    self._record(*earlier, pause=False)
+                stopping = interrupted.is_set()
+                pause = stopping or number % recipe.val_every == 0 or number == recipe.steps
+                if pause or number == 1 or not self.step.ops.context.on_gpu:
+                    self._record(*queued, pause=pause)
+                    queued = None
+                if stopping:
+                    self.progress.note(f"Stopped at step {number}. {self.folder.path} holds step {self.saved_step}.")
+                    raise KeyboardInterrupt
+        if not self.saved_step:
+            raise UserError("The validation loss was never finite, so no weights were saved. Lower --lr.")
+        val_loss = self.best_loss if self.data.validation else None
+        last = self.last
+        return Run(self.folder.path, recipe, last["step"], last["tokens"], last["seconds"], last["loss"], self.saved_step, val_loss)
+
+    def _record(self, number: int, count: int, rate: float, outcome: Outcome, pause: bool) -> None:
+        """Logs a step. With `pause`, no later step is queued, so this one's weights can be validated and saved."""
+        loss, norm = outcome.read()
+        self.last = {
+            "step": number,
+            "loss": loss,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": self.last["tokens"] + count,
+            "seconds": round(time.perf_counter() - self.began, 6),
+        }
+        if pause:
+            self._validate_and_save(number, healthy=math.isfinite(norm))
+        self.folder.log(self.last)
+        self.progress.show(self.last)
+        self._watch(number, norm)
+
+    def _validate_and_save(self, number: int, healthy: bool) -> None:
+        context = self.recipe.model.context
+        if self.data.validation:
+            rows = self.step.micro_batch_tokens // context
+            loss = self.last["val_loss"] = self.step.evaluate(validation_batches(self.data.validation, context, rows))
+            if not loss < self.best_loss:
+                return
+            self.best_loss = loss
+        elif not healthy:
+            return
+        self.saved_step = number
+        plan = {"micro_batch_tokens": self.step.micro_batch_tokens, "plan": dict(self.step.ops.context.plan)}
+        self.folder.save(self.step.optimizer.parameters, number, self.last.get("val_loss"), plan)
+
+    def _watch(self, number: int, norm: float) -> None:
+        if math.isfinite(norm):
+            if norm > _SPIKE * self.usual_norm:
+                self.progress.note(f"step {number}: the gradient norm jumped to {norm:.3g}", logging.WARNING)
+            self.skipped_in_a_row, self.usual_norm = 0, 0.9 * min(self.usual_norm, _SPIKE * norm) + 0.1 * norm
+            return
+        self.progress.note(f"step {number}: skipped, because its gradient is not finite", logging.WARNING)
+        self.skipped_in_a_row += 1
+        if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+            raise UserError(f"Training diverged: {self.skipped_in_a_row} gradients in a row were not finite. Lower --lr.")

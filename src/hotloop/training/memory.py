@@ -1,0 +1,56 @@
+"""How many windows to take in one pass, and the refusal of what cannot fit."""
+
+import os
+
+import torch
+
+from hotloop.errors import UserError
+from hotloop.model.parameters import count_parameters
+from hotloop.ops.protocol import Ops
+from hotloop.ops.twin import TwinOps
+from hotloop.training.recipe import Recipe
+
+_GIB = 2**30
+MAX_BATCH_TOKENS = 2**26
+
+
+def _available(ops: Ops) -> int:
+    device = ops.context.device
+    if not ops.context.on_gpu:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _needed(recipe: Recipe, ops: Ops, rows: int) -> int:
+    """An estimate in bytes: 18 a parameter, 16 activations a token, layer and unit of width, and the logits."""
+    model, size = recipe.model, ops.dtype.itemsize
+    tokens = rows * model.context
+    a_layer = 16 * model.width * size
+    if isinstance(ops, TwinOps):
+        a_layer += 2 * model.width * size + (10 * model.heads * model.context if model.dropout else 0)
+    logits = min(tokens * model.padded_vocabulary * size, 2 * _GIB)
+    return 18 * count_parameters(model) + tokens * (model.layers + 2) * a_layer + logits
+
+
+def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -> int:
+    context, available = recipe.model.context, _available(ops)
+    if recipe.batch_tokens > MAX_BATCH_TOKENS:
+        raise UserError(f"A step takes at most {MAX_BATCH_TOKENS:,} tokens. Lower --batch-tokens or --context.")
+    if micro_batch_tokens is None:
+        # Beyond these sizes a pass gets no faster. Passes are made as equal as they can be.
+        most = max((32768 if ops.context.on_gpu else 4096) // context, 1)
+        while most > 1 and _needed(recipe, ops, most) > 0.85 * available:
+            most -= 1
+        rows = -(-recipe.rows // -(-recipe.rows // most))
+    elif not (rows := min(micro_batch_tokens // context, recipe.rows)):
+        raise UserError(
+            f"--micro-batch-tokens {micro_batch_tokens} is less than one window of {context} tokens. "
+            "Raise it, or lower --context."
+        )
+    if (needed := _needed(recipe, ops, rows)) > available:
+        fix = "Lower --micro-batch-tokens" if _needed(recipe, ops, 1) < available else "Use a smaller model or --context"
+        raise UserError(
+            f"This run needs about {needed / _GIB:,.1f} GiB, and {ops.context.device} has {available / _GIB:.1f}. {fix}."
+        )
+    return rows

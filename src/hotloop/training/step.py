@@ -1,0 +1,93 @@
+"""One training step: every micro-batch forward and backward, then the update. On the kernels it is one CUDA graph.
+
+A graph replays fixed addresses, so whatever differs between steps is copied into the same few tensors beforehand.
+"""
+
+from collections.abc import Iterable
+from itertools import repeat
+
+import torch
+from torch import Tensor
+
+from hotloop.data.batches import Batch
+from hotloop.errors import DeviceError
+from hotloop.model.gpt2 import GPT2, Dropouts
+from hotloop.runtime.random import Dropout
+from hotloop.training.optimizer import Optimizer
+
+
+class Outcome:
+    """A step's figures on their way to the host. Reading them waits for that step, but not for later ones."""
+
+    def __init__(self, figures: Tensor) -> None:
+        self._figures = figures.to("cpu", non_blocking=True, copy=True)
+        self._arrived = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+
+    def read(self) -> tuple[float, float]:
+        """The mean loss and the gradient norm."""
+        if self._arrived:
+            try:
+                self._arrived.synchronize()
+            except torch.AcceleratorError as error:
+                raise DeviceError(f"A step failed. Run with --no-graph to learn in which op. {error}") from error
+        loss, norm = self._figures.tolist()
+        return loss, norm
+
+
+class Step:
+    """Make and use it inside `with context`. Making it compiles, tunes and captures, and does not train."""
+
+    def __init__(self, optimizer: Optimizer, batch_tokens: int, micro_batch_tokens: int) -> None:
+        parameters = optimizer.parameters
+        self.optimizer, self.ops, self.config = optimizer, parameters.ops, parameters.config
+        self.micro_batch_tokens = micro_batch_tokens
+        self._overwriting, self._accumulating = (
+            GPT2(self.ops, self.config, parameters.weights(accumulate)) for accumulate in (False, True)
+        )
+        self._batch = torch.zeros(3, batch_tokens, dtype=torch.int32, device=self.ops.context.device)
+        self._controls = parameters.master.new_zeros(2)  # 1 / the step's count of targets, and the rate
+        self._figures = parameters.master.new_zeros(2)
+        self._summed_loss = parameters.master.new_zeros((), dtype=torch.float64)
+        self._run_training, self._run_scoring = self.ops.prepare(self._train, self._score)
+        optimizer.updates.zero_()  # PyTorch counts them, so preparing did
+
+    def _dropouts(self, states: Tensor | None, first_token: int) -> Dropouts:
+        if states is None:
+            return repeat(None)
+        return (Dropout(self.config.dropout, state, first_token) for state in states)
+
+    def _train(self) -> None:
+        # Each loss is divided by the count of the whole step, so the micro-batch does not change the result.
+        scale, rate = self._controls
+        states = self.ops.context.reserve(self._overwriting.dropout_places) if self.config.dropout else None
+        losses = []
+        for first in range(0, self._batch.shape[1], self.micro_batch_tokens):
+            tokens, positions, targets = self._batch[:, first : first + self.micro_batch_tokens]
+            model = self._accumulating if first else self._overwriting
+            losses.append(model.backpropagate(tokens, positions, targets, scale, self._dropouts(states, first)).sum())
+        norm = self.optimizer.update(rate)
+        torch.stack([sum(losses[1:], losses[0]) * scale, norm], out=self._figures)
+
+    def _score(self) -> None:
+        tokens, positions, targets = self._batch[:, : self.micro_batch_tokens]
+        self._summed_loss += self._overwriting.losses(tokens, positions, targets).sum(dtype=torch.float64)
+
+    def _send(self, values: Tensor, target: Tensor) -> None:
+        """From pinned memory the copy is only queued, so the host goes on to load the next batch."""
+        target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
+
+    def train(self, batch: Batch, rate: float) -> Outcome:
+        self._send(torch.from_numpy(batch.array), self._batch)
+        self._send(torch.tensor([1 / max(batch.count, 1), rate], dtype=self._controls.dtype), self._controls)
+        self._run_training()
+        return Outcome(self._figures)
+
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss of all targets in `batches`, which have the micro-batch's size."""
+        self._summed_loss.zero_()
+        count = 0
+        for batch in batches:
+            self._send(torch.from_numpy(batch.array), self._batch[:, : self.micro_batch_tokens])
+            self._run_scoring()
+            count += batch.count
+        return self._summed_loss.item() / count

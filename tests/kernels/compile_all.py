@@ -1,0 +1,74 @@
+"""Compiles every case and every candidate for a GPU that need not be there: `compile_all.py H100`.
+
+Prints a line of JSON for each kernel. It is a program of its own because a process either interprets or compiles.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from kernels import cases
+from triton.backends.compiler import GPUTarget
+
+from hotloop.ops.fused import FusedOps
+from hotloop.runtime.context import Context
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def spilled_bytes_and_registers(compiled):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return [int(re.search(rf"{what}:(\d+)", usage)[1]) for what in ("STACK", "REG")]
+
+
+class Compiling(Context):
+    label = ""
+
+    def launch(self, kernel, grid, *args, **options):
+        compiled = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
+        spilled, registers = spilled_bytes_and_registers(compiled)
+        ptx = compiled.asm["ptx"]
+        facts = {
+            "kernel": kernel.__name__,
+            "case": self.label,
+            "shared": compiled.metadata.shared,
+            "registers": registers,
+            "spilled": spilled,
+            "tensor_cores": "mma." in ptx,
+            "prefetch": "cp.async" in ptx,
+            "float_atomics": bool(re.search(r"\b(atom|red|cp\.reduce)\.\S*(add)\S*\.(f16|bf16|f32)", ptx)),
+        }
+        print(json.dumps(facts), flush=True)
+
+
+def main(gpu, only=""):
+    facts = getattr(cases, gpu)
+    triton.runtime.driver.set_active(AbsentDriver(facts.capability))
+    torch.mm = torch.addmm = lambda *args, **options: None  # cuBLAS is not under test
+    context = Compiling("cpu", facts=facts)
+    for context.label, case in cases.SMALL.items():
+        if re.search(only, context.label):
+            case(cases.Maker(FusedOps(context)))
+    for product in cases.products(2048, 256, 5001):
+        trial = product.trial(context)
+        for candidate in product.candidates(facts):
+            context.label = f"{product.name}: {candidate}"
+            if re.search(only, context.label):
+                trial.run(candidate)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

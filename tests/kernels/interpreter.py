@@ -1,0 +1,39 @@
+"""Makes Triton's interpreter usable with bfloat16, which it stores as integers, truncates, and multiplies wrongly."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TYPES = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+}
+
+
+def mend(patch):
+    builder = interpreter.InterpreterBuilder
+    patch_tensor, create_dot = interpreter._patch_lang_tensor, builder.create_dot
+
+    def allow_loop_bounds(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def convert(values, source, target, rounding):
+        wide = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8)).view(_TYPES[source]).float()
+        if target.is_fp8():  # the GPU's conversion saturates
+            limit = torch.finfo(_TYPES[target]).max
+            wide = wide.clamp(-limit, limit)
+        raw = wide.to(_TYPES[target]).view(torch.uint8).numpy()
+        return raw.view(interpreter._get_np_dtype(target)).reshape(values.shape)
+
+    def dot(self, a, b, *rest):
+        a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
+        return create_dot(self, a, b, *rest)
+
+    patch.setattr(interpreter, "_patch_lang_tensor", allow_loop_bounds)
+    patch.setattr(interpreter, "_convert_float", convert)
+    patch.setattr(builder, "create_dot", dot)

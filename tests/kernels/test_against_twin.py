@@ -1,0 +1,75 @@
+"""Every kernel against the twin: on the GPU if there is one, and in Triton's interpreter otherwise."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kernels import cases, interpreter
+
+from hotloop.kernels.attention import launch as attention
+from hotloop.kernels.gemm import matmul
+from hotloop.kernels.gemm.portable import Portable
+from hotloop.ops.fused import FusedOps
+from hotloop.ops.twin import TwinOps
+from hotloop.runtime.context import Context
+
+ON_GPU = torch.cuda.is_available()
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the overflows that are under test
+
+
+@pytest.fixture(params=["copy engine", "pointers"])
+def context(request, monkeypatch):
+    """Hopper can also run what older GPUs would."""
+    if ON_GPU:
+        facts = Context().facts
+        if request.param == "copy engine" and not facts.hopper:
+            pytest.skip("needs Hopper")
+        facts = replace(facts, capability=80) if request.param == "pointers" else facts
+    else:
+        facts = replace(cases.H100 if request.param == "copy engine" else cases.RTX_4090, multiprocessors=3)
+        interpreter.mend(monkeypatch)
+        monkeypatch.setattr(attention, "suits_hopper", lambda *_: False)  # Gluon does not run in the interpreter
+        every = matmul._candidates  # nor does cuBLAS
+        monkeypatch.setattr(
+            matmul, "_candidates", lambda *key: {name: c for name, c in every(*key).items() if isinstance(c.tiling, Portable)}
+        )
+    with cases.Poisoned(facts=facts) as context:
+        yield context
+
+
+def error(values, exact):
+    return ((values.double() - exact).norm() / exact.norm().clamp(min=1e-30)).item()
+
+
+def assert_matches_twin(case, context):
+    """The kernels may be twice as far from float64 as PyTorch is in the same types, or than one rounding."""
+    made = case(cases.Maker(FusedOps(context)))
+    context.join()
+    twin = case(cases.Maker(TwinOps(context, torch.bfloat16)))
+    exact = case(cases.Maker(TwinOps(context, torch.float64)))
+    for name, values in made.items():
+        assert values.dtype == twin[name].dtype
+        allowed = 2 * max(error(twin[name], exact[name]), torch.finfo(values.dtype).eps / (4 if values.itemsize == 2 else 1))
+        assert error(values, exact[name]) <= allowed, name
+
+
+@pytest.mark.parametrize("name", cases.SMALL)
+def test_small(name, context):
+    assert_matches_twin(cases.SMALL[name], context)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", cases.LARGE)
+def test_large(name, context):
+    assert_matches_twin(cases.LARGE[name], context)
+
+
+@pytest.mark.parametrize("product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(150, 72, 300), ids=lambda p: p.name)
+def test_every_candidate(product, context):
+    trial = product.trial(context)
+    candidates = product.candidates(context.facts)
+    assert candidates
+    assert [name for name in candidates if not trial.is_right(name)] == []
