@@ -5,6 +5,7 @@ Parameters have transformers' names, so that both systems can start from the sam
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,12 @@ class Block(nn.Module):
         width, bias = config.width, config.bias
         self.config = config
         self.ln_1, self.ln_2 = (nn.LayerNorm(width, config.epsilon, bias=bias) for _ in range(2))
-        self.attn = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width, bias), "c_proj": nn.Linear(width, width, bias)})
-        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(width, 4 * width, bias), "c_proj": nn.Linear(4 * width, width, bias)})
+        self.attn = nn.ModuleDict(
+            {"c_attn": nn.Linear(width, 3 * width, bias), "c_proj": nn.Linear(width, width, bias)}
+        )
+        self.mlp = nn.ModuleDict(
+            {"c_fc": nn.Linear(width, 4 * width, bias), "c_proj": nn.Linear(4 * width, width, bias)}
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         config, rate = self.config, self.config.dropout * self.training
@@ -49,3 +54,18 @@ class Baseline(nn.Module):
         x = self.wte(tokens) + self.wpe(torch.arange(tokens.shape[1], device=tokens.device))
         x = self.ln_f(self.h(F.dropout(x, self.config.dropout * self.training)))
         return F.cross_entropy(F.linear(x, self.wte.weight).flatten(0, 1), targets.flatten(), ignore_index=-1)
+
+
+class Transformers(nn.Module):
+    """transformers' GPT-2 as `folder` describes it, behind the same interface."""
+
+    def __init__(self, folder: Path, weights: Mapping[str, Tensor]) -> None:
+        import transformers
+
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        self.model.transformer.load_state_dict(weights)
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        logits = self.model(tokens, use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)

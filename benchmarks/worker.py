@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import hotloop
-from benchmarks.baseline import Baseline
+from benchmarks.baseline import Baseline, Transformers
 from hotloop.checkpoint.huggingface import write_description
 from hotloop.data.batches import Batch, validation_batches
 from hotloop.model.parameters import Parameters
@@ -33,17 +33,9 @@ def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) 
     parameters.initialise(recipe.seed)
     weights = parameters.named(parameters.master)
     if system == "transformers":
-        import transformers
-
         write_description(out, recipe.model, data.tokenizer)
-        peer = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(out))
-        peer.to(context.device).transformer.load_state_dict(weights)
-
-        def loss(tokens: Tensor, targets: Tensor) -> Tensor:
-            logits = peer(tokens, use_cache=False).logits.flatten(0, 1)
-            return nn.functional.cross_entropy(logits, targets.flatten(), ignore_index=-1)
-
-        return peer, loss
+        peer = Transformers(out, weights).to(context.device)
+        return peer, peer
     with context.device:
         model = Baseline(recipe.model, weights)
     modes = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}

@@ -71,7 +71,10 @@ def gradients(**weights):
 def embedding(make, lengths, width, vocabulary, common=0.0, accumulate=False):
     tokens, positions = make.ids(sum(lengths), vocabulary), make.positions(lengths)
     tokens[make.ids(len(tokens), 100) < 100 * common] = 3
-    table, places = make.weight(vocabulary, width, accumulate=True), make.weight(max(lengths) + 1, width, accumulate=accumulate)
+    table, places = (
+        make.weight(vocabulary, width, accumulate=True),
+        make.weight(max(lengths) + 1, width, accumulate=accumulate),
+    )
     out = make.ops.embed(tokens, positions, table, places)
     make.ops.embed_backward(make.normal(*out.shape), tokens, positions, table, places)
     return {"out": out} | gradients(table=table, places=places)
@@ -92,7 +95,10 @@ def add_norm(make, tokens, width, bias=True, rate=0.0, ends=False, accumulate=Fa
 
 def mlp(make, tokens, width, exact=False, bias=True, accumulate=False):
     ops, x = make.ops, make.normal(tokens, width)
-    up, down = (make.weight(*shape, scale=2 * width**-0.5, accumulate=accumulate) for shape in ((width, 4 * width), (4 * width, width)))
+    up, down = (
+        make.weight(*shape, scale=2 * width**-0.5, accumulate=accumulate)
+        for shape in ((width, 4 * width), (4 * width, width))
+    )
     up_bias, down_bias = (make.weight(size, accumulate=accumulate) if bias else None for size in (4 * width, width))
     hidden, saved = ops.linear_gelu(x, Affine(up, up_bias), exact)
     out = ops.linear(hidden, down, down_bias)
@@ -134,7 +140,9 @@ def update(make, size):
 # Small enough for the interpreter.
 SMALL = {
     "embedding": partial(embedding, lengths=[50, 50, 1, 49], width=136, vocabulary=65),
-    "embedding, one id in most places": partial(embedding, lengths=[100] * 60, width=16, vocabulary=300, common=0.8, accumulate=True),
+    "embedding, one id in most places": partial(
+        embedding, lengths=[100] * 60, width=16, vocabulary=300, common=0.8, accumulate=True
+    ),
     "norm": partial(add_norm, tokens=50, width=768, outlier=2950),
     "norm at the ends": partial(add_norm, tokens=1, width=1600, ends=True, accumulate=True),
     "norm with dropout, no biases": partial(add_norm, tokens=23, width=72, bias=False, rate=0.3),
@@ -142,11 +150,15 @@ SMALL = {
     "mlp, exact, no biases": partial(mlp, tokens=50, width=24, exact=True, bias=False, accumulate=True),
     "attention": partial(attention, lengths=[256, 256], heads=2, size=64),
     "attention, packed": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=3, size=24, bias=False),
-    "attention, packed, head size 64": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=2, size=64, bias=False),
+    "attention, packed, head size 64": partial(
+        attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=2, size=64, bias=False
+    ),
     "attention, huge scores": partial(attention, lengths=[150], heads=2, size=64, scale=9.0),
     "attention, wide heads": partial(attention, lengths=[70, 100], heads=1, size=128),
     "attention with dropout": partial(attention, lengths=[50, 150], heads=2, size=64, rate=0.2, first_token=1024),
-    "attention with dropout, odd start": partial(attention, lengths=[50, 50], heads=2, size=16, rate=0.2, first_token=150),
+    "attention with dropout, odd start": partial(
+        attention, lengths=[50, 50], heads=2, size=16, rate=0.2, first_token=150
+    ),
     "head": partial(head, tokens=150, width=80, vocabulary=300, accumulate=True),
     "head, gaps of 300": partial(head, tokens=50, width=64, vocabulary=65, gap=300),
     "update": partial(update, size=10_048),

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 import triton
-from kernels import cases
 from triton.backends.compiler import GPUTarget
 
 from hotloop.ops.fused import FusedOps
 from hotloop.runtime.context import Context
+from kernels import cases
 
 
 class AbsentDriver:

@@ -7,14 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from kernels import cases, interpreter
-
 from hotloop.kernels.attention import launch as attention
 from hotloop.kernels.gemm import matmul
 from hotloop.kernels.gemm.portable import Portable
 from hotloop.ops.fused import FusedOps
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
+from kernels import cases, interpreter
 
 ON_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the overflows that are under test
@@ -34,7 +33,9 @@ def context(request, monkeypatch):
         monkeypatch.setattr(attention, "suits_hopper", lambda *_: False)  # Gluon does not run in the interpreter
         every = matmul._candidates  # nor does cuBLAS
         monkeypatch.setattr(
-            matmul, "_candidates", lambda *key: {name: c for name, c in every(*key).items() if isinstance(c.tiling, Portable)}
+            matmul,
+            "_candidates",
+            lambda *key: {name: c for name, c in every(*key).items() if isinstance(c.tiling, Portable)},
         )
     with cases.Poisoned(facts=facts) as context:
         yield context
@@ -52,7 +53,9 @@ def assert_matches_twin(case, context):
     exact = case(cases.Maker(TwinOps(context, torch.float64)))
     for name, values in made.items():
         assert values.dtype == twin[name].dtype
-        allowed = 2 * max(error(twin[name], exact[name]), torch.finfo(values.dtype).eps / (4 if values.itemsize == 2 else 1))
+        allowed = 2 * max(
+            error(twin[name], exact[name]), torch.finfo(values.dtype).eps / (4 if values.itemsize == 2 else 1)
+        )
         assert error(values, exact[name]) <= allowed, name
 
 
@@ -67,7 +70,9 @@ def test_large(name, context):
     assert_matches_twin(cases.LARGE[name], context)
 
 
-@pytest.mark.parametrize("product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(150, 72, 300), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(150, 72, 300), ids=lambda p: p.name
+)
 def test_every_candidate(product, context):
     trial = product.trial(context)
     candidates = product.candidates(context.facts)

@@ -35,7 +35,9 @@ def embed_kernel(
 
 
 @triton.jit
-def _sorted_tile(ids: tl.tensor, order: tl.tensor, d_out: tl.tensor, count: int, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _sorted_tile(
+    ids: tl.tensor, order: tl.tensor, d_out: tl.tensor, count: int, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """This program's places in the sorted order, its columns, the ids there (-1 past the end) and their gradients."""
     places = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
     columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)

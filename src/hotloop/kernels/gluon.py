@@ -34,7 +34,9 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 @gluon.jit
 def buffers(source: Descriptor, COUNT: gl.constexpr) -> Shared:
     """An array of buffers for the tiles of `source`."""
-    return gl.allocate_shared_memory(source.dtype, [COUNT, 1, source.block_shape[1], source.block_shape[2]], source.layout)
+    return gl.allocate_shared_memory(
+        source.dtype, [COUNT, 1, source.block_shape[1], source.block_shape[2]], source.layout
+    )
 
 
 @gluon.jit
@@ -44,7 +46,9 @@ def matrix(array: Shared, index: gl.tensor) -> Shared:
 
 
 @gluon.jit
-def send(target: Descriptor, at: gl.tuple, tile: gl.tensor, staging: Shared, slot: gl.constexpr, PENDING: gl.constexpr) -> None:
+def send(
+    target: Descriptor, at: gl.tuple, tile: gl.tensor, staging: Shared, slot: gl.constexpr, PENDING: gl.constexpr
+) -> None:
     """Stores a tile through a staging buffer, once at most PENDING earlier stores are still reading theirs."""
     if PENDING is not None:
         tma.store_wait(PENDING)

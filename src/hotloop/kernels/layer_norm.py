@@ -5,7 +5,6 @@ are in registers. Forward: bias, dropout, residual add, norm. Backward: the norm
 again, and partial sums for three parameter gradients.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -45,7 +45,9 @@ def _block_shapes(width: int) -> dict[str, tuple[int, ...]]:
 
 def parameter_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """By the names that transformers uses. The two tables come first, then the matrices, then the vectors."""
-    layers = {f"h.{i}.{name}": shape for i in range(config.layers) for name, shape in _block_shapes(config.width).items()}
+    layers = {
+        f"h.{i}.{name}": shape for i in range(config.layers) for name, shape in _block_shapes(config.width).items()
+    }
     layers["ln_f"] = (config.width,)
     shapes: dict[str, tuple[int, ...]] = {
         "wte.weight": (config.vocabulary, config.width),
@@ -128,5 +130,7 @@ class Parameters:
         -100 in released GPT-2), where 16 bits are coarse. Any row near the mean serves, so a sample is enough.
         """
         if self.working is not self.master:
-            table, head = (self._view(flat, "wte.weight")[: self.config.vocabulary] for flat in (self.master, self.working))
+            table, head = (
+                self._view(flat, "wte.weight")[: self.config.vocabulary] for flat in (self.master, self.working)
+            )
             self.ops.centre(table, table[:: max(1, len(table) // 512)].mean(0), head)

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from hotloop import kernels
-from hotloop.runtime.graphs import capture
-from hotloop.runtime.tuner import Tuner
 from hotloop.kernels import embedding, layer_norm, loss, optimizer
 from hotloop.kernels.attention import launch as attention
 from hotloop.kernels.gemm.epilogues import ADD, BIAS, GELU_EXACT, GELU_TANH, PLAIN, TIMES_SLOPE
@@ -21,6 +19,7 @@ from hotloop.kernels.sums import add_partials
 from hotloop.ops.protocol import AdamW, Affine, Saved, Stream, StreamGradient, Weight
 from hotloop.runtime.context import Context
 from hotloop.runtime.random import Dropout
+from hotloop.runtime.tuner import Tuner
 
 LOGITS_AT_ONCE = 16384 * 51200
 ASIDE_TOKENS = 8192
@@ -39,7 +38,7 @@ class FusedOps:
         if context.checked:
             return list(works)
         torch.cuda.empty_cache()  # the workspace cannot use what the rehearsal left in the allocator
-        return [capture(context, work).replay for work in works]
+        return [context.graph(work) for work in works]
 
     def _activation(self, tokens: int, width: int) -> Tensor:
         return self.context.empty(tokens, width, dtype=self.dtype)
@@ -50,6 +49,7 @@ class FusedOps:
 
     def _store_weight_gradient(self, d_out: Tensor, x: Tensor, weight: Weight) -> None:
         from contextlib import nullcontext
+
         with self.context.aside(x, d_out) if len(x) <= ASIDE_TOKENS else nullcontext():
             matmul(self.context, x.T, d_out, weight.gradient, ADD if weight.accumulate else PLAIN)
 

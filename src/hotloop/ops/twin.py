@@ -84,7 +84,9 @@ class TwinOps:
         total = stream.branch.to(weight.dtype)
         total = drop(total + stream.bias.master if stream.bias else total, stream.dropout)
         total = (total if stream.residual is None else total + stream.residual).to(self.dtype)
-        normed, mean, inverse_deviation = torch.native_layer_norm(total.to(weight.dtype), weight.shape, weight, bias, epsilon)
+        normed, mean, inverse_deviation = torch.native_layer_norm(
+            total.to(weight.dtype), weight.shape, weight, bias, epsilon
+        )
         return total, normed.to(self.dtype), (total, mean, inverse_deviation, norm, stream.bias, stream.dropout)
 
     def add_norm_backward(self, d_sum: Tensor | None, d_normed: Tensor, saved: Saved) -> StreamGradient:
@@ -178,7 +180,9 @@ class TwinOps:
         (first, second), (mean, variance) = step.betas, moments
         clipping, rate, updates = float(step.clipping), float(step.rate), int(step.updates)
         at_once = 1 << (26 if self.context.on_gpu else 18)  # on a CPU, a piece stays in cache for all these passes
-        for w, g, m, v in zip(*(x.split(at_once) for x in (weight.master, weight.gradient, mean, variance)), strict=True):
+        for w, g, m, v in zip(
+            *(x.split(at_once) for x in (weight.master, weight.gradient, mean, variance)), strict=True
+        ):
             g = g * clipping
             m.lerp_(g, 1 - first)
             v.mul_(second).addcmul_(g, g, value=1 - second)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hotloop.errors import DeviceError
 from hotloop.runtime.device import Facts, find_device
+from hotloop.runtime.graphs import capture
 
 
 class Context:
@@ -21,7 +22,12 @@ class Context:
     """
 
     def __init__(
-        self, device: str | torch.device | None = None, *, seed: int = 0, checked: bool = False, facts: Facts | None = None
+        self,
+        device: str | torch.device | None = None,
+        *,
+        seed: int = 0,
+        checked: bool = False,
+        facts: Facts | None = None,
     ) -> None:
         self.device = find_device(device)
         self.facts = facts or Facts.of(self.device)
@@ -33,7 +39,7 @@ class Context:
         if self.on_gpu:
             self.stream = torch.cuda.Stream(self.device, priority=-1)
             self.side_stream = torch.cuda.Stream(self.device)
-            self.workspace = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._in_use_aside: list[object] = []
         self._rehearsed: set[Any] | None = None
         self._entered: list[ExitStack] = []
@@ -57,8 +63,17 @@ class Context:
         return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Uninitialised memory. Under capture it comes from `workspace`, and keeps its address for every replay."""
+        """Uninitialised memory. Inside `graph` it is scratch from the workspace."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def graph(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Captures `work` as a CUDA graph, and returns what replays it. Call both inside `with`.
+
+        All graphs of a context take their scratch memory from one workspace. That is safe because they run one after
+        another and keep nothing there: `work` must leave its results in tensors that were made beforehand.
+        """
+        self._graphs.append(capture(work, self._graphs[0].pool() if self._graphs else None))
+        return self._graphs[-1].replay
 
     def reserve(self, count: int) -> Tensor:
         """Takes `count` Philox offsets, from the current one on, and returns a row [seed, offset] for each.

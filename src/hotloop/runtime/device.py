@@ -52,5 +52,7 @@ def find_device(name: str | torch.device | None = None) -> torch.device:
         raise UserError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(index or 0) >= count:
-        raise UserError(f"There is no device {name}: PyTorch sees {count} GPUs. Run `hotloop doctor`, or use --device cpu.")
+        raise UserError(
+            f"There is no device {name}: PyTorch sees {count} GPUs. Run `hotloop doctor`, or use --device cpu."
+        )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())

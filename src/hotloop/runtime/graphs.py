@@ -1,20 +1,18 @@
 """Capturing work as a CUDA graph."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from hotloop.runtime.context import Context
 
+def capture(work: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGraph:
+    """Records the launches that `work` makes on the current stream, without running them.
 
-def capture(context: Context, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """Records the launches that `work` makes, without running them. Call it inside `with context`.
-
-    The graphs of a context share its workspace, which is sound because they are replayed on one stream and keep
-    nothing there: `work` must read its inputs from, and leave its results in, tensors that were made beforehand.
+    What `work` allocates comes from `pool`, or from a new one, and keeps its address for every replay.
     """
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(context.workspace, capture_error_mode="thread_local")
+    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         work()
     finally:

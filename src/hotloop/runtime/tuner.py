@@ -101,16 +101,16 @@ class Tuner:
                 log.warning("Not using %s for %s: %s", candidate, problem.name, str(error).splitlines()[0])
         if not runs:
             raise DeviceError(f"No candidate works for {problem.name}. Use --backend torch, and please report this.")
-        return time_in_turns(self.context, runs)
+        return time_in_turns(runs)
 
 
-def time_in_turns(context: Context, runs: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+def time_in_turns(runs: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
     """The median microseconds of each run.
 
     Graphs keep Python's launch cost out of the figures, and taking turns gives all runs the same clock speeds.
     """
     repeats = 3
-    graphs = {name: capture(context, lambda run=run: [run() for _ in range(repeats)]) for name, run in runs.items()}
+    graphs = {name: capture(lambda run=run: [run() for _ in range(repeats)]) for name, run in runs.items()}
     spans: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, graph in graphs.items():

@@ -65,12 +65,17 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
         recipe, loaded = resolve(data, chosen)
         with context:
             step = _build_step(context, dtype, recipe, loaded, chosen)
-            with RunFolder(path, recipe, loaded.tokenizer) as folder, closing(Progress(recipe, context.facts)) as progress:
+            with (
+                RunFolder(path, recipe, loaded.tokenizer) as folder,
+                closing(Progress(recipe, context.facts)) as progress,
+            ):
                 return _Loop(recipe, loaded, step, folder, progress).run()
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower --micro-batch-tokens, or use a smaller model.") from error
     except OSError as error:
-        raise UserError(f"Cannot write {error.filename or path}: {error.strerror}. Check the path and the disk.") from error
+        raise UserError(
+            f"Cannot write {error.filename or path}: {error.strerror}. Check the path and the disk."
+        ) from error
 
 
 def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data, options: Options) -> Step:
@@ -141,7 +146,16 @@ class _Loop:
             raise UserError("The validation loss was never finite, so no weights were saved. Lower --lr.")
         val_loss = self.best_loss if self.data.validation else None
         last = self.last
-        return Run(self.folder.path, recipe, last["step"], last["tokens"], last["seconds"], last["loss"], self.saved_step, val_loss)
+        return Run(
+            self.folder.path,
+            recipe,
+            last["step"],
+            last["tokens"],
+            last["seconds"],
+            last["loss"],
+            self.saved_step,
+            val_loss,
+        )
 
     def _record(self, number: int, count: int, rate: float, outcome: Outcome, pause: bool) -> None:
         """Logs a step. With `pause`, no later step is queued, so this one's weights can be validated and saved."""
@@ -183,4 +197,6 @@ class _Loop:
         self.progress.note(f"step {number}: skipped, because its gradient is not finite", logging.WARNING)
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
-            raise UserError(f"Training diverged: {self.skipped_in_a_row} gradients in a row were not finite. Lower --lr.")
+            raise UserError(
+                f"Training diverged: {self.skipped_in_a_row} gradients in a row were not finite. Lower --lr."
+            )

@@ -49,7 +49,9 @@ def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -
             "Raise it, or lower --context."
         )
     if (needed := _needed(recipe, ops, rows)) > available:
-        fix = "Lower --micro-batch-tokens" if _needed(recipe, ops, 1) < available else "Use a smaller model or --context"
+        fix = (
+            "Lower --micro-batch-tokens" if _needed(recipe, ops, 1) < available else "Use a smaller model or --context"
+        )
         raise UserError(
             f"This run needs about {needed / _GIB:,.1f} GiB, and {ops.context.device} has {available / _GIB:.1f}. {fix}."
         )

@@ -52,16 +52,24 @@ class Options:
     weight_decay: float = _option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
     clip: float = _option("training", float, "the largest gradient norm; default: 1", 1.0, above=0)
     val_every: int | None = _count("training", "steps between validations; default: a tenth of the run, 50 to 1000")
-    seed: int = _option("training", int, "for the weights, the data order and dropout; default: 0", 0, least=0, below=2**63)
+    seed: int = _option(
+        "training", int, "for the weights, the data order and dropout; default: 0", 0, least=0, below=2**63
+    )
 
     device: str | None = _option("device", str, "cpu, cuda or cuda:N; default: the GPU if there is one")
     precision: str | None = _option(
         "device", str, "default: bf16 on a GPU that has it, else fp32", choices=("fp32", "bf16", "fp16", "fp8")
     )
     backend: str = _option(
-        "device", str, "default: auto, which is the kernels where they can run", "auto", choices=("auto", "kernels", "torch")
+        "device",
+        str,
+        "default: auto, which is the kernels where they can run",
+        "auto",
+        choices=("auto", "kernels", "torch"),
     )
-    graph: bool = _option("device", bool, "run a step as one CUDA graph; without, each kernel is checked; default: on", True)
+    graph: bool = _option(
+        "device", bool, "run a step as one CUDA graph; without, each kernel is checked; default: on", True
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):

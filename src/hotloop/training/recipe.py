@@ -78,7 +78,9 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
     if val_files:
         validation = load_corpus(val_files, tokenizer)
         if len(validation) < 2:
-            raise UserError(f"The validation data has {len(validation)} tokens and needs 2. Add to it, or use --val none.")
+            raise UserError(
+                f"The validation data has {len(validation)} tokens and needs 2. Add to it, or use --val none."
+            )
     elif not no_validation and len(training) >= 2000:
         training, validation = training.split(len(training) - min(len(training) // 20, 1 << 20))
     return _schedule(model, training, options), Data(tokenizer, training, validation)

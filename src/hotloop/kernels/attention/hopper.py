@@ -11,7 +11,6 @@ At this head size the exponentials take as long as the products, and a tile's lo
 The loader and the frame are the same for all three kernels; only the groups' work differs.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -27,7 +26,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from hotloop.kernels.attention.softmax import NO_MAXIMUM, softmax_step, weights_again
 from hotloop.kernels.attention.spans import masked, reach
-from hotloop.kernels.gluon import Descriptor, Shared, async_load, barriers, buffers, descriptor, matrix, product_layout, send
+from hotloop.kernels.gluon import (
+    Descriptor,
+    Shared,
+    async_load,
+    barriers,
+    buffers,
+    descriptor,
+    matrix,
+    product_layout,
+    send,
+)
 from hotloop.runtime.context import Context
 
 SIZE = gl.constexpr(64)
@@ -169,7 +178,13 @@ def _by_row_of(x: gl.tensor, scores: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _forward(
-    held: gl.tuple, stream: gl.tuple, span: gl.tuple, clear: gl.tuple, place: gl.tuple, staging: Shared, results: gl.tuple
+    held: gl.tuple,
+    stream: gl.tuple,
+    span: gl.tuple,
+    clear: gl.tuple,
+    place: gl.tuple,
+    staging: Shared,
+    results: gl.tuple,
 ) -> None:
     (q,) = held
     ring, base, start, stop, all_stop = stream
@@ -209,12 +224,21 @@ def _forward(
 @gluon.jit
 def _store_sums(partials: gl.tensor, PART: gl.constexpr, place: gl.tuple, sums: gl.tensor) -> None:
     head, heads, first, _ = place
-    gl.store(partials + ((first // ROWS * 3 + PART) * heads + head) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(0, TILE)), sums)
+    gl.store(
+        partials + ((first // ROWS * 3 + PART) * heads + head) * SIZE + gl.arange(0, SIZE, gl.SliceLayout(0, TILE)),
+        sums,
+    )
 
 
 @gluon.jit
 def _query_gradient(
-    held: gl.tuple, stream: gl.tuple, span: gl.tuple, clear: gl.tuple, place: gl.tuple, staging: Shared, results: gl.tuple
+    held: gl.tuple,
+    stream: gl.tuple,
+    span: gl.tuple,
+    clear: gl.tuple,
+    place: gl.tuple,
+    staging: Shared,
+    results: gl.tuple,
 ) -> None:
     q, do, o = held
     ring, base, start, stop, all_stop = stream
@@ -251,7 +275,13 @@ def _query_gradient(
 
 @gluon.jit
 def _key_value_gradients(
-    held: gl.tuple, stream: gl.tuple, span: gl.tuple, clear: gl.tuple, place: gl.tuple, staging: Shared, results: gl.tuple
+    held: gl.tuple,
+    stream: gl.tuple,
+    span: gl.tuple,
+    clear: gl.tuple,
+    place: gl.tuple,
+    staging: Shared,
+    results: gl.tuple,
 ) -> None:
     k, v = held
     ring, base, start, stop, all_stop = stream
@@ -337,21 +367,48 @@ def _run(
 
 @gluon.jit
 def hopper_attention_kernel(
-    q: Descriptor, k: Descriptor, v: Descriptor, out: Descriptor, rest: gl.tuple, jobs: Jobs, GROUPS: gl.constexpr, STAGES: gl.constexpr
+    q: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    out: Descriptor,
+    rest: gl.tuple,
+    jobs: Jobs,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
     _run((q,), (k, v), (out,) + rest, jobs, _forward, 1, GROUPS, STAGES)
 
 
 @gluon.jit
 def hopper_attention_dq_kernel(
-    q: Descriptor, do: Descriptor, out: Descriptor, k: Descriptor, v: Descriptor, dq: Descriptor, rest: gl.tuple, jobs: Jobs, GROUPS: gl.constexpr, STAGES: gl.constexpr
+    q: Descriptor,
+    do: Descriptor,
+    out: Descriptor,
+    k: Descriptor,
+    v: Descriptor,
+    dq: Descriptor,
+    rest: gl.tuple,
+    jobs: Jobs,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
     _run((q, do, out), (k, v), (dq,) + rest, jobs, _query_gradient, 1, GROUPS, STAGES)
 
 
 @gluon.jit
 def hopper_attention_dkv_kernel(
-    k: Descriptor, v: Descriptor, q: Descriptor, do: Descriptor, log_sums: Descriptor, means: Descriptor, dk: Descriptor, dv: Descriptor, rest: gl.tuple, jobs: Jobs, GROUPS: gl.constexpr, STAGES: gl.constexpr
+    k: Descriptor,
+    v: Descriptor,
+    q: Descriptor,
+    do: Descriptor,
+    log_sums: Descriptor,
+    means: Descriptor,
+    dk: Descriptor,
+    dv: Descriptor,
+    rest: gl.tuple,
+    jobs: Jobs,
+    GROUPS: gl.constexpr,
+    STAGES: gl.constexpr,
 ) -> None:
     _run((k, v), (q, do, log_sums, means), (dk, dv) + rest, jobs, _key_value_gradients, 2, GROUPS, STAGES)
 
@@ -361,7 +418,17 @@ DQ = (2, 64, 6)
 DKV = (2, 64, 6)
 
 
-def _launch(context: Context, task: Any, owned: list[Tensor], streamed: list[Tensor], outputs: list[Tensor], rest: tuple[Any, ...], spans: Tensor, order: Tensor, shape: tuple[int, ...]) -> None:
+def _launch(
+    context: Context,
+    task: Any,
+    owned: list[Tensor],
+    streamed: list[Tensor],
+    outputs: list[Tensor],
+    rest: tuple[Any, ...],
+    spans: Tensor,
+    order: Tensor,
+    shape: tuple[int, ...],
+) -> None:
     groups, step, stages = shape
     heads = len(owned[0])
     jobs = _Jobs(spans, order, spans.shape[1], heads, heads * len(order))
@@ -390,5 +457,17 @@ def backward(
 ) -> None:
     q, k, v = qkv
     log_sums, means, partials = statistics
-    _launch(context, hopper_attention_dq_kernel, [q, d_out, out], [k, v], d_qkv[:1], statistics, spans[0], orders[0], DQ)
-    _launch(context, hopper_attention_dkv_kernel, [k, v], [q, d_out, log_sums, means], d_qkv[1:], (partials,), spans[1], orders[1], DKV)
+    _launch(
+        context, hopper_attention_dq_kernel, [q, d_out, out], [k, v], d_qkv[:1], statistics, spans[0], orders[0], DQ
+    )
+    _launch(
+        context,
+        hopper_attention_dkv_kernel,
+        [k, v],
+        [q, d_out, log_sums, means],
+        d_qkv[1:],
+        (partials,),
+        spans[1],
+        orders[1],
+        DKV,
+    )

@@ -1,6 +1,5 @@
 """The entry to attention: sets out the arrays, and picks the version."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
@@ -30,7 +29,9 @@ def suits_hopper(context: Context, head_size: int, dropout: Dropout | None) -> b
     return context.facts.hopper and head_size == hopper.SIZE.value and dropout is None
 
 
-def attention(context: Context, qkv: Tensor, packing: Packing, heads: int, dropout: Dropout | None) -> tuple[Tensor, Tensor]:
+def attention(
+    context: Context, qkv: Tensor, packing: Packing, heads: int, dropout: Dropout | None
+) -> tuple[Tensor, Tensor]:
     """Returns the mixed values (tokens, width), and the log-sums that backward needs."""
     out = context.empty(len(qkv), qkv.shape[1] // 3, dtype=qkv.dtype)
     log_sums = context.empty(heads, packing.spans[0].shape[1])

@@ -25,13 +25,17 @@ def _own_tile(spans: tl.tensor, BACKWARDS: tl.constexpr) -> tuple[tl.tensor, ...
 
 
 @triton.jit
-def _store_gradient(out: Tiles, partials: tl.tensor, PART: tl.constexpr, first: int, tile: tl.tensor, SIZE: tl.constexpr) -> None:
+def _store_gradient(
+    out: Tiles, partials: tl.tensor, PART: tl.constexpr, first: int, tile: tl.tensor, SIZE: tl.constexpr
+) -> None:
     """Stores a tile of dQ, dK or dV (PART 0, 1, 2), and its column sums, from which the bias gradient is made."""
     head, heads = tl.program_id(0), tl.num_programs(0)
     store_tile(out, head, first, 0, tile)
     if partials is not None:
         columns = tl.arange(0, tile.shape[1])
-        tl.store(partials + ((first // _TILE * 3 + PART) * heads + head) * SIZE + columns, tl.sum(tile, 0), columns < SIZE)
+        tl.store(
+            partials + ((first // _TILE * 3 + PART) * heads + head) * SIZE + columns, tl.sum(tile, 0), columns < SIZE
+        )
 
 
 @triton.jit
@@ -125,7 +129,10 @@ def attention_dkv_kernel(
         used, d_weights = weights, tl.dot(v, do.T)
         if key is not None:
             survivors = kept_pairs(key, at + offsets, head, first, _TILE).T
-            used, d_weights = tl.where(survivors, weights * key.gain, 0.0), tl.where(survivors, d_weights * key.gain, 0.0)
+            used, d_weights = (
+                tl.where(survivors, weights * key.gain, 0.0),
+                tl.where(survivors, d_weights * key.gain, 0.0),
+            )
         dv = tl.dot(used.to(do.dtype), do, dv)
         mean = tl.load(means + statistics + at + offsets)[None, :]
         dk = tl.dot((weights * (d_weights - mean)).to(q.dtype), q, dk)
@@ -133,7 +140,9 @@ def attention_dkv_kernel(
     _store_gradient(d_values, partials, 2, first, dv, SIZE)
 
 
-def _launch(context: Context, kernel: object, matrices: list[Tensor], log_sums: Tensor, *rest: object, stages: int) -> None:
+def _launch(
+    context: Context, kernel: object, matrices: list[Tensor], log_sums: Tensor, *rest: object, stages: int
+) -> None:
     heads, padded = log_sums.shape
     size = max(16, triton.next_power_of_2(matrices[0].shape[2]))  # the extra columns read as zeros
     if size > 64 and context.facts.shared_memory < 150_000:
@@ -142,7 +151,9 @@ def _launch(context: Context, kernel: object, matrices: list[Tensor], log_sums: 
     context.launch(kernel, (heads, padded // _TILE.value), *described, log_sums, *rest, num_stages=stages)
 
 
-def forward(context: Context, qkv: list[Tensor], out: Tensor, log_sums: Tensor, spans: Tensor, dropout: Dropout | None) -> None:
+def forward(
+    context: Context, qkv: list[Tensor], out: Tensor, log_sums: Tensor, spans: Tensor, dropout: Dropout | None
+) -> None:
     _launch(context, attention_kernel, [*qkv, out], log_sums, spans, mask_key(dropout), out.shape[2] ** -0.5, stages=3)
 
 

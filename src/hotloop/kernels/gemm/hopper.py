@@ -38,7 +38,9 @@ from hotloop.runtime.device import Facts
 
 
 @gluon.jit
-def _fetch(source: Descriptor, row: int, column: int, arrived: Shared, buffer: Shared, TRANSPOSED: gl.constexpr) -> None:
+def _fetch(
+    source: Descriptor, row: int, column: int, arrived: Shared, buffer: Shared, TRANSPOSED: gl.constexpr
+) -> None:
     async_load(source, [0, column, row] if TRANSPOSED else [0, row, column], arrived, buffer)
 
 
@@ -48,7 +50,9 @@ def _operand(ring: Shared, index: gl.tensor, TRANSPOSED: gl.constexpr) -> Shared
 
 
 @gluon.jit
-def _load(a: Descriptor, b: Descriptor, ring: gl.tuple, work: Shape, TRANSPOSED: gl.constexpr, TILING: gl.constexpr) -> None:
+def _load(
+    a: Descriptor, b: Descriptor, ring: gl.tuple, work: Shape, TRANSPOSED: gl.constexpr, TILING: gl.constexpr
+) -> None:
     a_ring, b_ring, loaded, free = ring
     SHARERS: gl.constexpr = TILING.sharers
     count = 0
@@ -168,7 +172,12 @@ def hopper_gemm_kernel(
     TILING: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = TILING.stages
-    ring = (buffers(a, STAGES * TILING.sharers), buffers(b, STAGES), barriers(STAGES, 1), barriers(STAGES, TILING.sharers))
+    ring = (
+        buffers(a, STAGES * TILING.sharers),
+        buffers(b, STAGES),
+        barriers(STAGES, 1),
+        barriers(STAGES, TILING.sharers),
+    )
     turns, extra_loaded = barriers(2, 1), barriers(2, 1)
     own = ((buffers(out, TILING.slots), extra_loaded.index(0)), (buffers(out, TILING.slots), extra_loaded.index(1)))
     gl.warp_specialize(

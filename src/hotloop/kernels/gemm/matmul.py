@@ -123,7 +123,9 @@ class Product:
 
         @cache
         def expected() -> tuple[Tensor, tuple[Tensor, ...]]:
-            rows = torch.arange(self.m - 1, -1, -61 if self.m > 1024 else -1, device=context.device)  # some of every tile
+            rows = torch.arange(
+                self.m - 1, -1, -61 if self.m > 1024 else -1, device=context.device
+            )  # some of every tile
             product = a[rows].float() @ b.float()
             return rows, epilogue.twin(product, None if given is None else given[rows].float(), rows, *arguments)
 
@@ -139,7 +141,9 @@ class Product:
             if sums is not None:
                 pairs.append((sums.sum(0), out.sum(epilogue.sum_axis, dtype=torch.float32)))
             # Twice the worst rounding to 16 bits, on a value of that size or of the typical size.
-            return all(((got - want).abs() <= 2**-7 * (want.abs() + 2 * want.abs().mean())).all() for got, want in pairs)
+            return all(
+                ((got - want).abs() <= 2**-7 * (want.abs() + 2 * want.abs().mean())).all() for got, want in pairs
+            )
 
         return Trial(run, is_right)
 
