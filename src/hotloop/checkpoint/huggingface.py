@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -48,5 +49,8 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int) -> Non
     }
     named = {f"transformer.{name}": tensor for name, tensor in (zeros | dict(tensors)).items()}
     with replacing(folder / WEIGHTS) as aside:
-        save_file(named, aside, metadata={"format": "pt", "step": str(step)})
+        try:
+            save_file(named, aside, metadata={"format": "pt", "step": str(step)})
+        except SafetensorError as error:  # its class for a full disk too
+            raise OSError(None, str(error), str(folder / WEIGHTS)) from error
         aside.chmod((folder / "config.json").stat().st_mode)  # safetensors writes for its owner only

@@ -1,10 +1,12 @@
 """The run folder: a Hugging Face model, its metrics, and a record of how it was made."""
 
 import json
+import os
+import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.tokenizer import Tokenizer
@@ -16,18 +18,27 @@ from hotloop.training.recipe import Recipe
 FORMAT_VERSION = 1
 
 
-def check_unused(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} is not an empty folder, and would be overwritten. Choose another --out, or remove it.")
+def _occupied(path: Path) -> UserError:
+    return UserError(f"{path} is not an empty folder, and would be overwritten. Choose another --out, or remove it.")
+
+
+def check_usable(path: Path) -> None:
+    """Refuses a folder that holds something or cannot be written. Leaves no trace."""
+    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if nearest == path and (not path.is_dir() or any(path.iterdir())):
+        raise _occupied(path)
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UserError(f"Cannot write in {nearest}: {error.strerror}. Choose another --out.") from error
 
 
 class RunFolder:
+    """Writes nothing until a step has finished, so a run that dies before then is not in the next one's way."""
+
     def __init__(self, path: Path, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self.path, self._recipe = path, recipe
-        path.mkdir(parents=True, exist_ok=True)
-        # Created first and exclusively: of two runs that start on one folder, only one gets it.
-        self._metrics = (path / "metrics.jsonl").open("x", buffering=1)
-        write_description(path, recipe.model, tokenizer)
+        self.path, self._recipe, self._tokenizer = path, recipe, tokenizer
+        self._metrics: TextIO | None = None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -35,9 +46,20 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._metrics.close()
         self._writer.shutdown()
+        if self._metrics:
+            self._metrics.close()
         self._wait()
+
+    def _claim(self) -> TextIO:
+        """The metrics file. It is created first and exclusively: of two runs on one folder, only one gets it."""
+        if self._metrics is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._metrics = (self.path / "metrics.jsonl").open("x", buffering=1)
+            except FileExistsError as error:
+                raise _occupied(self.path) from error
+        return self._metrics
 
     def _wait(self) -> None:
         if self._writing:
@@ -46,15 +68,19 @@ class RunFolder:
     def log(self, metrics: dict[str, Any]) -> None:
         """JSON has no NaN or infinity, so a figure that is not finite is written as null."""
         line = {name: value if value - value == 0 else None for name, value in metrics.items()}
-        self._metrics.write(json.dumps(line) + "\n")
+        self._claim().write(json.dumps(line) + "\n")
 
     def save(self, parameters: Parameters, step: int, val_loss: float | None, plan: dict[str, Any]) -> None:
         """Copies the weights as they are now, and writes them while training goes on."""
+        self._claim()
         self._wait()
+        first = self._writing is None
         tensors = {name: view.to("cpu", copy=True) for name, view in parameters.named(parameters.master).items()}
         record = {"format": FORMAT_VERSION, "step": step, "val_loss": val_loss, "recipe": asdict(self._recipe), **plan}
 
         def write() -> None:
+            if first:
+                write_description(self.path, self._recipe.model, self._tokenizer)
             write_weights(self.path, tensors, step)
             write_text(self.path / "hotloop.json", json.dumps(record, indent=2) + "\n")
 

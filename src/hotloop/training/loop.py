@@ -1,5 +1,6 @@
 """The training loop."""
 
+import difflib
 import logging
 import math
 import os
@@ -8,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from hotloop.errors import UserError
 from hotloop.model.parameters import Parameters, count_parameters
 from hotloop.ops.choice import choose_ops, choose_precision
 from hotloop.runtime.context import Context
-from hotloop.training.folder import RunFolder, check_unused
+from hotloop.training.folder import RunFolder, check_usable
 from hotloop.training.memory import micro_batch_rows
 from hotloop.training.optimizer import Optimizer
 from hotloop.training.options import Options
@@ -57,9 +58,9 @@ class Run:
 
 def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
     """Trains a GPT-2 from scratch on `data`, into the folder `out`. `options` are those of `hotloop train`."""
-    chosen, path = Options(**options), Path(out).expanduser()
+    chosen, path = _options(options), Path(out).expanduser()
     try:
-        check_unused(path)
+        check_usable(path)
         context = Context(chosen.device, seed=chosen.seed, checked=not chosen.graph)
         dtype = choose_precision(context.facts, chosen.precision)
         recipe, loaded = resolve(data, chosen)
@@ -74,8 +75,18 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
         raise UserError("The GPU ran out of memory. Lower --micro-batch-tokens, or use a smaller model.") from error
     except OSError as error:
         raise UserError(
-            f"Cannot write {error.filename or path}: {error.strerror}. Check the path and the disk."
+            f"Cannot write {error.filename or path}: {error.strerror or error}. Check the path and the disk."
         ) from error
+
+
+def _options(keywords: dict[str, Any]) -> Options:
+    known = [option.name for option in fields(Options)]
+    for name in keywords:
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean '{similar[0]}'?" if similar else f"The options are {', '.join(known)}."
+            raise UserError(f"There is no option '{name}'. {hint}")
+    return Options(**keywords)
 
 
 def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data, options: Options) -> Step:
@@ -83,8 +94,10 @@ def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data
     ops = choose_ops(context, dtype, model.width, model.heads, options.backend)
     micro_batch_tokens = model.context * micro_batch_rows(recipe, ops, options.micro_batch_tokens)
     held_out = f"{len(data.validation):,} for validation" if data.validation else "no validation"
+    count = count_parameters(model)
+    size = f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
     log.info(
-        f"Model: {count_parameters(model) / 1e6:,.1f}M parameters; {model.layers} layers, {model.heads} heads, "
+        f"Model: {size} parameters; {model.layers} layers, {model.heads} heads, "
         f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}\n"
         f"Data: {len(data.training):,} tokens for training, {held_out}\n"
         f"Run: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, {micro_batch_tokens:,} at a time, "
@@ -140,10 +153,11 @@ class _Loop:
                     self._record(*queued, pause=pause)
                     queued = None
                 if stopping:
-                    self.progress.note(f"Stopped at step {number}. {self.folder.path} holds step {self.saved_step}.")
+                    held = f"the weights of step {self.saved_step:,}" if self.saved_step else "no weights"
+                    self.progress.note(f"Stopped at step {number:,}. {self.folder.path} holds {held}.", logging.WARNING)
                     raise KeyboardInterrupt
         if not self.saved_step:
-            raise UserError("The validation loss was never finite, so no weights were saved. Lower --lr.")
+            raise UserError("Training diverged before any weights could be saved. Lower --lr.")
         val_loss = self.best_loss if self.data.validation else None
         last = self.last
         return Run(
@@ -175,18 +189,18 @@ class _Loop:
         self._watch(number, norm)
 
     def _validate_and_save(self, number: int, healthy: bool) -> None:
-        context = self.recipe.model.context
+        context, parameters = self.recipe.model.context, self.step.optimizer.parameters
         if self.data.validation:
             rows = self.step.micro_batch_tokens // context
             loss = self.last["val_loss"] = self.step.evaluate(validation_batches(self.data.validation, context, rows))
             if not loss < self.best_loss:
                 return
             self.best_loss = loss
-        elif not healthy:
+        elif not (healthy and parameters.master.sum().isfinite()):  # the update itself may have overflowed
             return
         self.saved_step = number
         plan = {"micro_batch_tokens": self.step.micro_batch_tokens, "plan": dict(self.step.ops.context.plan)}
-        self.folder.save(self.step.optimizer.parameters, number, self.last.get("val_loss"), plan)
+        self.folder.save(parameters, number, self.last.get("val_loss"), plan)
 
     def _watch(self, number: int, norm: float) -> None:
         if math.isfinite(norm):

@@ -53,6 +53,7 @@ def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -
             "Lower --micro-batch-tokens" if _needed(recipe, ops, 1) < available else "Use a smaller model or --context"
         )
         raise UserError(
-            f"This run needs about {needed / _GIB:,.1f} GiB, and {ops.context.device} has {available / _GIB:.1f}. {fix}."
+            f"This run needs about {needed / _GIB:,.1f} GiB, "
+            f"and {ops.context.device} has {available / _GIB:,.1f}. {fix}."
         )
     return rows
