@@ -15,6 +15,13 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        """Refuses what it does not know, so that the message points to the help of the command, not the program."""
+        known, unknown = super().parse_known_args(*arguments, **options)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return known, unknown
+
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
     groups = {name: parser.add_argument_group(name) for name in ("model", "data", "training", "device")}

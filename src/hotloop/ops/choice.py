@@ -30,7 +30,7 @@ def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
 def machine_obstacle(facts: Facts) -> str | None:
     """Why the kernels cannot run on this device with what is installed, and the fix; or None if they can."""
     if facts.capability < 80:
-        return f"the kernels need an NVIDIA GPU of compute capability 8.0 or more (Ampere, 2020), which {facts.name} is not"
+        return f"the kernels need an NVIDIA GPU of compute capability 8.0 or more (Ampere, 2020), not this {facts.name}"
     try:
         import triton
     except ImportError:
@@ -41,8 +41,9 @@ def machine_obstacle(facts: Facts) -> str | None:
         triton.runtime.driver.active.get_current_target()  # builds and links a small C module on first use
     except Exception as error:
         python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+        cause = (str(error) or type(error).__name__).splitlines()[0][:200]
         return (
-            f"Triton cannot build its launcher: {str(error).splitlines()[0][:200]} (install gcc and {python}-dev, and "
+            f"Triton cannot build its launcher: {cause} (install gcc and {python}-dev, and "
             "if libcuda.so.1 is not found, set TRITON_LIBCUDA_PATH to its folder)"
         )
     return None
