@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
+pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
@@ -30,3 +32,11 @@ def public_data():
     if not folder:
         pytest.skip("HOTLOOP_TEST_DATA does not name the folder of public test files")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """12,000 characters of English, which every Python has."""
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("\n".join(topics.values())[:12000], encoding="utf-8")
+    return path

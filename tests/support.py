@@ -1,0 +1,163 @@
+"""Models, steps, batches and measures that several test files share."""
+
+import json
+import math
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.numpy import load_file
+
+from hotloop.data.batches import IGNORE, Batch
+from hotloop.model.config import ModelConfig
+from hotloop.model.gpt2 import GPT2
+from hotloop.model.parameters import Parameters, parameter_shapes
+from hotloop.ops.twin import TwinOps
+from hotloop.runtime.context import Context
+from hotloop.training.optimizer import Optimizer
+from hotloop.training.options import flag
+from hotloop.training.step import Step
+
+SMALL = ModelConfig(layers=2, heads=2, width=16, context=50, vocabulary=65)
+QUICK_RUN = {
+    "layers": 1,
+    "heads": 2,
+    "width": 32,
+    "context": 32,
+    "tokenizer": "bytes",
+    "batch_tokens": 128,
+    "device": "cpu",
+}
+
+
+def twin(dtype=torch.float64, seed=0):
+    return TwinOps(Context("cpu", seed=seed), dtype)
+
+
+def random_weights(config):
+    """Unlike in a fresh model, biases are not zero, gains are not one, and attention is far from uniform."""
+    generator = torch.Generator().manual_seed(1)
+    weights = {}
+    for name, shape in parameter_shapes(config).items():
+        noise = torch.randn(shape, generator=generator)
+        weights[name] = noise / math.sqrt(config.width) if len(shape) == 2 else 0.1 * noise + name.endswith("weight")
+    return weights
+
+
+def build_parameters(ops, config, weights=None):
+    parameters = Parameters(config, ops)
+    parameters.load(weights or random_weights(config))
+    return parameters
+
+
+def build_model(ops, config, weights=None):
+    return GPT2(ops, config, build_parameters(ops, config, weights).weights())
+
+
+class Trainer:
+    """A step with AdamW, which takes `rows` windows, `micro_rows` at a time."""
+
+    def __init__(self, ops, config, rows, micro_rows=None, weights=None, weight_decay=0.1, clip=1.0):
+        self.parameters = build_parameters(ops, config, weights)
+        optimizer = Optimizer(self.parameters, weight_decay, clip)
+        self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context)
+
+    def train(self, batch, rate=0.0):
+        """The loss and the gradient norm."""
+        return self.step.train(batch, rate).read()
+
+    def weights(self):
+        return self._copy(self.parameters.master)
+
+    def gradients(self):
+        return self._copy(self.parameters.gradient)
+
+    def _copy(self, buffer):
+        return {name: view.to("cpu", copy=True) for name, view in self.parameters.named(buffer).items()}
+
+
+def random_batch(config, rows, seed=0, supervised=None):
+    """`supervised` says, for each row, how many of its first targets count."""
+    tokens, targets = np.random.default_rng(seed).integers(config.vocabulary, size=(2, rows, config.context))
+    positions = np.tile(np.arange(config.context), (rows, 1))
+    if supervised:
+        targets[positions >= np.array(supervised)[:, None]] = IGNORE
+    return Batch(np.stack([tokens, positions, targets]).reshape(3, -1).astype(np.int32), int((targets >= 0).sum()))
+
+
+def baseline_loss(baseline, batch):
+    tokens, _, targets = torch.from_numpy(batch.array).long().view(3, -1, baseline.config.context)
+    return baseline(tokens, targets)
+
+
+def in_our_layout(named):
+    """torch.nn.Linear keeps its weight transposed."""
+    return {name: value.detach().t() if name.startswith("h.") else value.detach() for name, value in named}
+
+
+def flat(named):
+    return torch.cat([values.flatten() for values in named.values()])
+
+
+def relative_error(values, exact):
+    return ((values.double() - exact).square().sum() / exact.double().square().sum()).sqrt().item()
+
+
+def assert_same_bits(named, expected):
+    torch.testing.assert_close(named, expected, rtol=0, atol=0)
+
+
+def assert_skips_bad_step(trainer, undisturbed, batches):
+    """After a step whose gradient is not finite, `trainer` goes on like one that never met it."""
+    first, bad, last = batches
+    for each in trainer, undisturbed:
+        each.train(first, 1e-3)
+    entry = trainer.parameters.named(trainer.parameters.master)["wpe.weight"][3, 5]
+    healthy = entry.clone()
+    entry.fill_(math.inf)
+    _, norm = trainer.train(bad, 1e-3)
+    entry.copy_(healthy)
+    assert not math.isfinite(norm)
+    assert_same_bits(trainer.weights(), undisturbed.weights())
+
+    # The next update depends on all the rest: the working copies, the moments and the count of updates.
+    assert trainer.train(last, 1e-3) == undisturbed.train(last, 1e-3)
+    assert_same_bits(trainer.weights(), undisturbed.weights())
+
+
+def as_flags(options):
+    return [word for name, value in options.items() for word in (flag(name), str(value))]
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def trace(folder):
+    """What two equal runs have in common: everything but the time."""
+    weights = {name: values.tobytes() for name, values in load_file(folder / "model.safetensors").items()}
+    return [line | {"seconds": None} for line in read_metrics(folder)], weights
+
+
+def load_in_transformers(name):
+    """The model and its tokenizer. No weight may be missing, unexpected or of another shape."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "kernels", None)  # or transformers takes tests/kernels for the package of that name
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name, use_safetensors=True, use_kernels=False, output_loading_info=True
+        )
+        assert not any(report.values()), report
+        return model, AutoTokenizer.from_pretrained(name)
+
+
+def transformers_loss(folder, text):
+    """The mean loss of `text` in consecutive windows, from nothing but the folder."""
+    model, tokenizer = load_in_transformers(folder)
+    ids = torch.tensor(tokenizer.encode(text))
+    with torch.no_grad():
+        logits = [model(window[None]).logits[0] for window in ids[:-1].split(model.config.n_positions)]
+    return F.cross_entropy(torch.cat(logits), ids[1:]).item()
