@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import QUICK_RUN, as_flags, read_metrics, trace
 
 import hotloop
 from hotloop.cli import main
+from support import QUICK_RUN, as_flags, read_metrics, trace
 
 QUICK_FLAGS = as_flags(QUICK_RUN)
 

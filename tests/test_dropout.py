@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
-from support import SMALL, Trainer, random_batch, twin
 
-from hotloop.ops.philox import drop, kept
+from hotloop.ops.philox import drop, kept, philox
 from hotloop.runtime.random import Dropout
+from support import SMALL, Trainer, random_batch, twin
 
 TOKENS, WIDTH = 512, 275
 
@@ -58,22 +59,12 @@ def test_masks_differ_between_steps_and_repeat_for_a_seed():
 
 
 def test_every_place_in_every_step_has_an_offset_of_its_own(monkeypatch):
-    config, ops, offsets = replace(SMALL, dropout=0.5), twin(), []
-    add_norm, attention = ops.add_norm, ops.attention
-
-    def noting(op, find_dropout):
-        def noted(*arguments):
-            offsets.append(int(find_dropout(*arguments).state[1]))
-            return op(*arguments)
-
-        return noted
-
-    monkeypatch.setattr(ops, "add_norm", noting(add_norm, lambda stream, *_: stream.dropout))
-    monkeypatch.setattr(ops, "attention", noting(attention, lambda *arguments: arguments[-1]))
-    trainer = Trainer(ops, config, rows=1)
+    config, generator = replace(SMALL, dropout=0.5), Mock(wraps=philox)
+    monkeypatch.setattr("hotloop.ops.philox.philox", generator)
+    trainer = Trainer(twin(), config, rows=1)
     for _ in range(2):
         trainer.train(random_batch(config, 1))
-    assert len(offsets) == len(set(offsets)) == 2 * (1 + 3 * config.layers)
+    assert len({int(call.args[-1]) for call in generator.call_args_list}) == 2 * (1 + 3 * config.layers)
 
 
 def test_evaluation_drops_nothing():

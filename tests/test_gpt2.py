@@ -5,6 +5,9 @@ from itertools import repeat
 
 import pytest
 import torch
+
+from benchmarks.baseline import Baseline
+from hotloop.model.gpt2 import GPT2
 from support import (
     SMALL,
     Trainer,
@@ -17,9 +20,6 @@ from support import (
     random_weights,
     twin,
 )
-
-from benchmarks.baseline import Baseline
-from hotloop.model.gpt2 import GPT2
 
 TIGHT = {"rtol": 1e-9, "atol": 1e-12}
 SHAPES = {

@@ -8,6 +8,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+
+import hotloop
+from hotloop.doctor import report
+from hotloop.model.config import ModelConfig
+from hotloop.ops.choice import choose_ops
 from support import (
     Trainer,
     assert_same_bits,
@@ -20,11 +25,6 @@ from support import (
     transformers_loss,
     twin,
 )
-
-import hotloop
-from hotloop.doctor import report
-from hotloop.model.config import ModelConfig
-from hotloop.ops.choice import choose_ops
 
 pytestmark = pytest.mark.gpu
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from support import build_model, load_in_transformers, twin
 
 from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
+from support import build_model, load_in_transformers, twin
 
 CONFIG = ModelConfig(layers=12, heads=12, width=768, context=1024, vocabulary=50257)
 

@@ -6,6 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+
+from benchmarks.baseline import Baseline
+from hotloop.data.batches import validation_batches
+from hotloop.data.corpus import Corpus
 from support import (
     SMALL,
     Trainer,
@@ -16,10 +20,6 @@ from support import (
     random_batch,
     twin,
 )
-
-from benchmarks.baseline import Baseline
-from hotloop.data.batches import validation_batches
-from hotloop.data.corpus import Corpus
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
@@ -66,7 +66,9 @@ def test_update_matches_torch_adamw_as_the_rate_changes(clip, clipped):
             group["lr"] = rate
         optimizer.zero_grad()
         baseline_loss(baseline, batch).backward()
-        norm = torch.nn.utils.clip_grad_norm_(baseline.parameters(), clip).item()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in baseline.parameters()]).item()
+        for p in baseline.parameters():  # clip_grad_norm_ would add 1e-6 to the norm
+            p.grad *= min(1, clip / norm)
         optimizer.step()
         assert (norm > clip) == clipped
         assert trainer.train(batch, rate)[1] == pytest.approx(norm, rel=1e-9)
@@ -87,10 +89,11 @@ def test_step_with_a_gradient_that_is_not_finite_leaves_no_trace(dtype):
 
 
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
-def test_one_bad_element_of_the_gradient_skips_the_update(poison):
-    trainer = Trainer(twin(torch.float32), SMALL, rows=2)
-    trainer.train(random_batch(SMALL, 2), 1e-3)
+def test_one_bad_element_of_the_gradient_skips_the_update(poison, monkeypatch):
+    ops, batch = twin(torch.float32), random_batch(SMALL, 2)
+    trainer, norm = Trainer(ops, SMALL, rows=2), ops.norm
+    trainer.train(batch, 1e-3)
     before = trainer.weights()
-    trainer.parameters.gradient[7] = poison
-    assert not trainer.step.optimizer.update(torch.tensor(1e-3)).isfinite()
+    monkeypatch.setattr(ops, "norm", lambda gradient: norm(gradient.index_fill_(0, torch.tensor(7), poison)))
+    assert not math.isfinite(trainer.train(batch, 1e-3)[1])
     assert_same_bits(trainer.weights(), before)

@@ -9,10 +9,10 @@ from itertools import count
 import pytest
 import torch
 from safetensors import safe_open
-from support import QUICK_RUN, read_metrics, trace, transformers_loss
 
 import hotloop
 from hotloop.training.step import Step
+from support import QUICK_RUN, read_metrics, trace, transformers_loss
 
 
 @pytest.fixture
