@@ -2,10 +2,8 @@
 
 import json
 import math
-import sys
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.numpy import load_file
@@ -46,8 +44,8 @@ def random_weights(config):
     return weights
 
 
-def build_parameters(ops, config, weights=None):
-    parameters = Parameters(config, ops)
+def build_parameters(ops, config, weights=None, fp8=False):
+    parameters = Parameters(config, ops, fp8)
     parameters.load(weights or random_weights(config))
     return parameters
 
@@ -57,16 +55,18 @@ def build_model(ops, config, weights=None):
 
 
 class Trainer:
-    """A step with AdamW, which takes `rows` windows, `micro_rows` at a time."""
+    """A step that takes `rows` windows, `micro_rows` at a time."""
 
-    def __init__(self, ops, config, rows, micro_rows=None, weights=None, weight_decay=0.1, clip=1.0):
-        self.parameters = build_parameters(ops, config, weights)
-        optimizer = Optimizer(self.parameters, weight_decay, clip)
+    def __init__(
+        self, ops, config, rows, micro_rows=None, weights=None, weight_decay=0.1, clip=1.0, muon=False, fp8=False
+    ):
+        self.parameters = build_parameters(ops, config, weights, fp8)
+        optimizer = Optimizer(self.parameters, weight_decay, clip, muon)
         self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context)
 
-    def train(self, batch, rate=0.0):
+    def train(self, batch, rate=0.0, muon_rate=None):
         """The loss and the gradient norm."""
-        return self.step.train(batch, rate).read()
+        return self.step.train(batch, rate, rate if muon_rate is None else muon_rate).read()
 
     def weights(self):
         return self._copy(self.parameters.master)
@@ -143,15 +143,11 @@ def trace(folder):
 
 def load_in_transformers(name):
     """The model and its tokenizer. No weight may be missing, unexpected or of another shape."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "kernels", None)  # or transformers takes tests/kernels for the package of that name
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, use_safetensors=True, use_kernels=False, output_loading_info=True
-        )
-        assert not any(report.values()), report
-        return model, AutoTokenizer.from_pretrained(name)
+    model, report = AutoModelForCausalLM.from_pretrained(name, use_safetensors=True, output_loading_info=True)
+    assert not any(report.values()), report
+    return model, AutoTokenizer.from_pretrained(name)
 
 
 def transformers_loss(folder, text):

@@ -79,6 +79,8 @@ def test_update_leaves_the_working_copies_as_loading_would():
     trainer, batch = Trainer(twin(torch.bfloat16), SMALL, rows=2), random_batch(SMALL, 2)
     before = trainer.train(batch, 1e-2)
     loaded = Trainer(twin(torch.bfloat16), SMALL, rows=2, weights=trainer.weights())
+    loaded.parameters.middle.copy_(trainer.parameters.middle)  # the head is centred on a row from before the update
+    loaded.parameters.ops.publish(loaded.parameters.stack("wte"))
     assert trainer.train(batch) == loaded.train(batch) != before
 
 

@@ -88,7 +88,7 @@ def test_cache_is_not_reused_after_a_kernel_changes(tmp_path):
         assert was_measured(Problem(), sources=[source])
 
 
-@pytest.mark.parametrize("damage", [b"", b'{"product": {"slow": 4', b"\xff\xfe"])
+@pytest.mark.parametrize("damage", [b"", b'{"product": {"slow": 4', b"\xff\xfe", b"null", b"[1]", b'{"product": 3}'])
 def test_damaged_cache_is_measured_again_and_mended(damage, caplog):
     tune(Problem()).path.write_bytes(damage)
     assert was_measured(Problem())

@@ -23,9 +23,10 @@ class _Parser(argparse.ArgumentParser):
         return known, unknown
 
 
-def _add_options(parser: argparse.ArgumentParser) -> None:
-    groups = {name: parser.add_argument_group(name) for name in ("model", "data", "training", "device")}
-    for option in fields(Options):
+def _add_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
+    options = [option for option in fields(Options) if not only or option.name in only]
+    groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(x.metadata["group"] for x in options)}
+    for option in options:
         rules = option.metadata
         how: dict[type, dict[str, Any]] = {
             bool: {"action": argparse.BooleanOptionalAction},
@@ -48,9 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", required=True, metavar="DIR", help="the run folder, which transformers loads as it is")
     _add_options(train)
     doctor = commands.add_parser("doctor", help="show the device, the libraries, and which kernels will run")
-    doctor.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+    _add_options(doctor, only=("device",))
     demo = commands.add_parser("demo", help="train a small model on Python's own text, and print a sample")
     demo.add_argument("--steps", type=int, default=400, metavar="N", help="default: %(default)s")
+    _add_options(demo, only=("device", "precision"))
     return parser
 
 

@@ -4,6 +4,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -39,11 +40,20 @@ def _continue_prompt(run: Run) -> str:
     return tokenizer.decode(sample(GPT2(ops, config, parameters.weights()), tokenizer.encode(_PROMPT), 150, 0.7))
 
 
-def demo(steps: int) -> str:
+def demo(**options: Any) -> str:
     library = Path(sysconfig.get_path("stdlib"))
     texts = [(library / f"{name}.py").read_text(encoding="utf-8") for name in _MODULES] + sorted(set(topics.values()))
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "python.txt")
         data.write_text("\n".join(texts), encoding="utf-8")
-        run = train(data, out=Path(folder, "run"), size="tiny", layers=3, context=64, batch_tokens=1024, steps=steps)
+        run = train(
+            data,
+            out=Path(folder, "run"),
+            size="tiny",
+            optimizer="muon",
+            layers=3,
+            context=64,
+            batch_tokens=1024,
+            **options,
+        )
         return f"A sample from the model:\n\n{_continue_prompt(run)}"

@@ -100,8 +100,9 @@ def embed(
     return out
 
 
-def embed_backward(context: Context, d_out: Tensor, sorted_ids: Tensor, order: Tensor, d_table: Tensor) -> None:
-    """Adds row order[i] of `d_out` to row sorted_ids[i] of `d_table`, for the result of a stable sort of the ids."""
+def embed_backward(context: Context, d_out: Tensor, ids: Tensor, d_table: Tensor) -> None:
+    """Adds each row of `d_out` to the row of `d_table` that `ids` names."""
+    sorted_ids, order = ids.sort(stable=True)
     count, width = d_out.shape
     grid = (triton.cdiv(count, _TILE.value), triton.cdiv(width, _COLUMNS.value))
     leading = context.empty(grid[0], width)

@@ -9,8 +9,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from hotloop.kernels.tiles import stacked
-
 Shared: TypeAlias = gl.shared_memory_descriptor
 Descriptor: TypeAlias = tma.tensor_descriptor
 
@@ -18,8 +16,14 @@ Descriptor: TypeAlias = tma.tensor_descriptor
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
 
-_TYPES = {torch.bfloat16: gl.bfloat16, torch.float32: gl.float32}
+_TYPES = {
+    torch.float32: gl.float32,
+    torch.bfloat16: gl.bfloat16,
+    torch.float8_e4m3fn: gl.float8e4nv,
+    torch.float8_e5m2: gl.float8e5,
+}
 
 
 @gluon.jit
@@ -34,39 +38,88 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 @gluon.jit
 def buffers(source: Descriptor, COUNT: gl.constexpr) -> Shared:
     """An array of buffers for the tiles of `source`."""
-    return gl.allocate_shared_memory(
-        source.dtype, [COUNT, 1, source.block_shape[1], source.block_shape[2]], source.layout
-    )
+    shape: gl.constexpr = [COUNT, 1, source.block_shape[1], source.block_shape[2]]
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
 
 
 @gluon.jit
-def matrix(array: Shared, index: gl.tensor) -> Shared:
-    """One of `buffers`, without its leading axis."""
+def buffer(array: Shared, index: gl.tensor) -> Shared:
+    """One of `buffers`, as a matrix."""
     return array.index(index).reshape([array.shape[2], array.shape[3]])
 
 
 @gluon.jit
-def send(
-    target: Descriptor, at: gl.tuple, tile: gl.tensor, staging: Shared, slot: gl.constexpr, PENDING: gl.constexpr
-) -> None:
-    """Stores a tile through a staging buffer, once at most PENDING earlier stores are still reading theirs."""
-    if PENDING is not None:
-        tma.store_wait(PENDING)
-        sync_warps()  # only the warp that issued those stores has waited
-    matrix(staging, slot).store(tile.to(target.dtype))
+def drain(PENDING: gl.constexpr = 0) -> None:
+    """Waits until all but the last PENDING stores have read their buffers. Only then may that memory be used again."""
+    tma.store_wait(PENDING)
+    sync_warps()  # only the warp that issued the stores has waited
+
+
+@gluon.jit
+def _flip(source: Shared, target: Shared) -> None:
+    """Transposes an FP8 tile. Transposing loads move 16-bit pairs, so each thread then sorts 4 x 2 bytes by itself."""
+    ROWS: gl.constexpr = source.shape[0]
+    PAIRS: gl.constexpr = source.shape[1] // 2
+    sync_warps()
+    pairs = _as(source, gl.int16, [ROWS, PAIRS]).load(gl.BlockedLayout([4, 1], [4, 8], [4, 1], [0, 1]))
+    quads = pairs.reshape(ROWS // 4, 2, 2, PAIRS).permute(3, 0, 2, 1).split()
+    a, b = quads[0].split()
+    c, d = quads[1].split()
+    left, right = gl.inline_asm_elementwise(
+        """{ .reg .b32 x, y; mov.b32 x, {$2, $3}; mov.b32 y, {$4, $5};
+        prmt.b32 $0, x, y, 0x6420; prmt.b32 $1, x, y, 0x7531; }""",
+        "=r,=r,h,h,h,h", [a, b, c, d], (gl.int32, gl.int32), is_pure=True, pack=1,
+    )  # fmt: skip
+    _as(target, gl.int32, [2 * PAIRS, ROWS // 4]).store(
+        gl.join(left, right).permute(0, 2, 1).reshape(2 * PAIRS, ROWS // 4)
+    )
+
+
+@gluon.jit
+def _as(view: Shared, DTYPE: gl.constexpr, SHAPE: gl.constexpr) -> Shared:
+    layout: gl.constexpr = gl.NVMMASharedLayout(view.layout.swizzle_byte_width, DTYPE.primitive_bitwidth)
+    return _reinterpret(view, DTYPE, SHAPE, layout)
+
+
+@gluon.jit
+def send(leaving: gl.tuple, TURN: gl.constexpr) -> None:
+    """Stores tiles through shared memory, using buffers by turns.
+
+    Each is (descriptor, buffers, place, values). Without values, it is the transpose of the FP8 tile before it.
+    """
+    SLOT: gl.constexpr = TURN % leaving[0][1].shape[0]
+    drain((leaving[0][1].shape[0] - 1) * len(leaving))
+    for i in gl.static_range(len(leaving)):
+        if len(leaving[i]) == 4:
+            buffer(leaving[i][1], SLOT).store(leaving[i][3].to(leaving[i][0].dtype))
+    for i in gl.static_range(len(leaving)):
+        if len(leaving[i]) == 3:
+            _flip(buffer(leaving[i - 1][1], SLOT), buffer(leaving[i][1], SLOT))
     fence_async_shared()  # the copy engine does not see ordinary writes without this
     sync_warps()
-    async_store(target, at, staging.index(slot))
+    for i in gl.static_range(len(leaving)):
+        async_store(leaving[i][0], leaving[i][2], leaving[i][1].index(SLOT))
+
+
+@gluon.jit
+def column_sums(staging: Shared, slot: gl.constexpr) -> gl.tensor:
+    """Of a tile that `send` has just staged, in its stored units.
+
+    In registers a column is spread over all warps. Read back, each warp can take whole columns, and need not wait.
+    """
+    layout: gl.constexpr = gl.BlockedLayout([1, 2], [32 * 8 // staging.shape[3], staging.shape[3] // 8], [1, 4], [1, 0])
+    return gl.sum(buffer(staging, slot % staging.shape[0]).load(layout).to(gl.float32), 0)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int) -> Any:
+def product_layout(columns: int, operands: Any = gl.bfloat16) -> Any:
     """How a group of four warps holds the result of its tensor-core products."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], instr_shape=[16, columns, 256 // operands.primitive_bitwidth])
 
 
 def descriptor(matrices: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """As `tiles.tiles`, with the swizzle that the tensor cores read without bank conflicts."""
     block = [1, rows, columns]
-    layout = gl.NVMMASharedLayout.get_default_for(block, _TYPES[matrices.dtype])
-    return TensorDescriptor.from_tensor(stacked(matrices), block, layout)
+    return TensorDescriptor.from_tensor(
+        matrices, block, gl.NVMMASharedLayout.get_default_for(block, _TYPES[matrices.dtype])
+    )

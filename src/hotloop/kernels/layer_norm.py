@@ -2,21 +2,53 @@
 
 Both directions are bound by memory, so each makes one pass and does everything that touches these rows while they
 are in registers. Forward: bias, dropout, residual add, norm. Backward: the norm's gradient, the residual add, dropout
-again, and partial sums for three parameter gradients.
+again, and partial sums for three parameter gradients. A program loops over rows, loading ahead.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.chain import follow
 from hotloop.kernels.dropout import MaskKey, kept, mask_key
+from hotloop.kernels.fp8 import flip_rows, narrow, note_peak
 from hotloop.runtime.context import Context
+from hotloop.runtime.fp8 import Operand, parts
 from hotloop.runtime.random import Dropout
 
 
 @triton.jit
 def _dropped(x: tl.tensor, key: MaskKey, rows: tl.tensor) -> tl.tensor:
-    return tl.where(kept(key, rows, 0, 0, x.shape[1]), x * key.gain, 0.0)
+    if key is not None:
+        x = tl.where(kept(key, rows, 0, 0, x.shape[1]), x * key.gain, 0.0)
+    return x
+
+
+@triton.jit
+def _offsets(rows: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Eight elements a thread in every type. For FP8 the compiler would take 16, and compute everything twice."""
+    return tl.max_contiguous(rows[:, None].to(tl.int64) * WIDTH + columns[None, :], (1, 8))
+
+
+@triton.jit
+def _own_rows(tokens: int, run: int, scale: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's first row, how far it moves each time, and how many times.
+
+    Programs sweep from the last rows, which the product before has left in L2, to the first, which the next one wants.
+    For FP8 each needs one unbroken run instead.
+    """
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    if scale is None:
+        groups = tl.cdiv(tokens, ROWS) - program
+        first, stride, count = (groups - 1) * ROWS, -programs * ROWS, tl.cdiv(groups, programs)
+    else:
+        first, stride, count = program * run, ROWS, tl.minimum(run, tokens - program * run) // ROWS
+    return first, stride, count
+
+
+@triton.jit
+def _vector(pointer: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return 0.0 if pointer is None else tl.load(pointer + columns, columns < WIDTH, 0.0)[None, :]
 
 
 @triton.jit
@@ -27,39 +59,53 @@ def add_norm_kernel(
     key: MaskKey,
     weight: tl.tensor,  # (WIDTH,)
     bias: tl.tensor,  # (WIDTH,), or None
-    total: tl.tensor,  # out: (tokens, WIDTH)
-    normed: tl.tensor,  # out: (tokens, WIDTH)
+    total: tl.tensor,  # out: (tokens, WIDTH); None if there is nothing to add
     moments: tl.tensor,  # out: (2, tokens), the mean and 1 / deviation
-    tokens: int,
+    normed: tl.tensor,  # out: (tokens, WIDTH)
+    flipped: tl.tensor,  # out, for FP8: (WIDTH, tokens)
+    scale: tl.tensor,
     epsilon: float,
+    tokens: int,
+    run: int,  # rows for each program
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    offsets = rows[:, None].to(tl.int64) * WIDTH + columns
-    inside = (rows[:, None] < tokens) & (columns < WIDTH)
+    follow()
+    first, stride, count = _own_rows(tokens, run, scale, ROWS)
+    columns = tl.arange(0, COLUMNS)
+    added, gain, shift = (
+        _vector(branch_bias, columns, WIDTH),
+        _vector(weight, columns, WIDTH),
+        _vector(bias, columns, WIDTH),
+    )
+    peaks = tl.zeros((COLUMNS,), tl.float32)
 
-    x = tl.load(branch + offsets, inside, 0.0).to(tl.float32)
-    if branch_bias is not None:
-        x += tl.load(branch_bias + columns, columns < WIDTH, 0.0)
-    if key is not None:
-        x = _dropped(x, key, rows)
-    if residual is not None:
-        x += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
-    x = x.to(total.dtype.element_ty)  # normalise what is stored, since that is what backward will see
-    tl.store(total + offsets, x, inside)
+    for step in tl.range(count, num_stages=STAGES):
+        rows = first + step * stride + tl.arange(0, ROWS)
+        offsets = _offsets(rows, columns, WIDTH)
+        inside = (rows[:, None] < tokens) & (columns[None, :] < WIDTH)
+        x = tl.load(branch + offsets, inside, 0.0).to(tl.float32)
+        if total is not None:
+            x = _dropped(x + added, key, rows)
+            if residual is not None:
+                x += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+            tl.store(total + offsets, x, inside)
+            x = x.to(total.dtype.element_ty).to(tl.float32)  # normalise what is stored, since backward will see that
 
-    mean = tl.sum(x.to(tl.float32), 1) / WIDTH
-    centred = tl.where(columns < WIDTH, x.to(tl.float32) - mean[:, None], 0.0)
-    inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + epsilon)
-    y = centred * inverse_deviation[:, None] * tl.load(weight + columns, columns < WIDTH)
-    if bias is not None:
-        y += tl.load(bias + columns, columns < WIDTH)
-    tl.store(normed + offsets, y, inside)
-    tl.store(moments + rows, mean, rows < tokens)
-    tl.store(moments + tokens + rows, inverse_deviation, rows < tokens)
+        mean = tl.sum(x, 1) / WIDTH
+        centred = tl.where(inside, x - mean[:, None], 0.0)
+        inverse_deviation = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + epsilon)
+        y = centred * inverse_deviation[:, None] * gain + shift
+        tl.store(normed + offsets, narrow(y, scale, normed.dtype.element_ty), inside)
+        tl.store(moments + rows, mean, rows < tokens)
+        tl.store(moments + tokens + rows, inverse_deviation, rows < tokens)
+        peaks = tl.maximum(peaks, tl.max(tl.abs(y), 0))
+
+    if scale is not None:
+        note_peak(scale, peaks)
+        flip_rows(normed, flipped, first, first + count * ROWS, tokens, WIDTH)
 
 
 @triton.jit
@@ -70,27 +116,29 @@ def add_norm_backward_kernel(
     moments: tl.tensor,
     weight: tl.tensor,
     key: MaskKey,
-    d_residual: tl.tensor,  # out: (tokens, WIDTH)
-    d_branch: tl.tensor,  # out, with dropout only: (tokens, WIDTH)
     partials: tl.tensor,  # out: (SUMS, programs, WIDTH) for the weight, the bias and the branch's bias
-    tokens: int,
+    d_residual: tl.tensor,  # out: (tokens, WIDTH)
+    d_branch: tl.tensor,  # out: (tokens, WIDTH); None if it would equal d_residual
+    flipped: tl.tensor,  # out, for FP8: (WIDTH, tokens)
+    scale: tl.tensor,
     SUMS: tl.constexpr,
+    tokens: int,
+    run: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    # Few programs, each looping over many rows, leave few partial sums.
-    program, programs = tl.program_id(0), tl.num_programs(0)
+    follow()
+    first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
-    gain = tl.load(weight + columns, columns < WIDTH, 0.0)[None, :]
+    gain = _vector(weight, columns, WIDTH)
     d_weight = tl.zeros((COLUMNS,), tl.float32)
-    d_bias = tl.zeros((COLUMNS,), tl.float32)
-    d_branch_bias = tl.zeros((COLUMNS,), tl.float32)
+    d_bias, d_branch_bias, peaks = d_weight, d_weight, d_weight
 
-    for first in tl.range(program * ROWS, tokens, programs * ROWS, num_stages=STAGES):
-        rows = first + tl.arange(0, ROWS)
-        offsets = rows[:, None].to(tl.int64) * WIDTH + columns[None, :]
+    for step in tl.range(count, num_stages=STAGES):
+        rows = first + step * stride + tl.arange(0, ROWS)
+        offsets = _offsets(rows, columns, WIDTH)
         inside = (rows[:, None] < tokens) & (columns[None, :] < WIDTH)
         dy = tl.load(d_normed + offsets, inside, 0.0).to(tl.float32)
         x = tl.load(total + offsets, inside, 0.0).to(tl.float32)
@@ -105,21 +153,39 @@ def add_norm_backward_kernel(
         along_unit = tl.sum(d_unit * unit, 1)[:, None] / WIDTH
         dx += (d_unit - along_ones - unit * along_unit) * inverse_deviation
         tl.store(d_residual + offsets, dx, inside)
-        if key is not None:
+        if d_branch is not None:
             dx = _dropped(dx, key, rows)
-            tl.store(d_branch + offsets, dx, inside)
+            tl.store(d_branch + offsets, narrow(dx, scale, d_branch.dtype.element_ty), inside)
 
         d_weight += tl.sum(dy * unit, 0)
         d_bias += tl.sum(dy, 0)
         d_branch_bias += tl.sum(dx, 0)
+        peaks = tl.maximum(peaks, tl.max(tl.abs(dx), 0))
 
     sums = (d_weight, d_bias, d_branch_bias)
     for index in tl.static_range(SUMS):
-        tl.store(partials + (index * programs + program) * WIDTH + columns, sums[index], columns < WIDTH)
+        tl.store(
+            partials + (index * tl.num_programs(0) + tl.program_id(0)) * WIDTH + columns, sums[index], columns < WIDTH
+        )
+    if scale is not None:
+        note_peak(scale, tl.where(columns < WIDTH, peaks, 0.0))
+        flip_rows(d_branch, flipped, first, first + count * ROWS, tokens, WIDTH)
 
 
-FORWARD = (1, 1024)  # rows, elements a warp
-BACKWARD = (4, 256, 1, 4)  # rows, columns a warp, stages, programs per SM
+def _launch(context: Context, kernel: object, run: int, tokens: int, width: int, *arguments: object) -> None:
+    programs, columns = triton.cdiv(tokens, run), triton.next_power_of_2(width)
+    # Small programs synchronise less. Where there are only a few for each multiprocessor, they must be larger.
+    rows, warps = (4, columns // 256) if programs <= 2 * context.facts.multiprocessors else (2, columns // 512)
+    stages = 3 if 18 * rows * columns < context.facts.shared_memory else 1
+    context.launch(
+        kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages,
+        num_warps=min(max(warps, 1), 16), launch_pdl=context.chained,
+    )  # fmt: skip
+
+
+def _run_length(context: Context, tokens: int, per_multiprocessor: int, result: Operand) -> int:
+    multiple = 4 if isinstance(result, Tensor) else 32  # see `flip_rows`
+    return int(triton.cdiv(tokens, multiple * context.resident_grid(tokens, per_multiprocessor)) * multiple)
 
 
 def add_norm(
@@ -131,19 +197,28 @@ def add_norm(
     weight: Tensor,
     bias: Tensor | None,
     epsilon: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns total = residual + dropout(branch + branch_bias), its layer norm, and the moments for backward."""
+    normed: Operand,
+) -> tuple[Tensor, Tensor]:
+    """Fills `normed` with the norm of residual + dropout(branch + branch_bias). Returns that sum, and its moments."""
     tokens, width = branch.shape
-    total, normed = (context.empty(tokens, width, dtype=branch.dtype) for _ in range(2))
+    adding = any(x is not None for x in (residual, branch_bias, dropout))
+    total = context.empty(tokens, width, dtype=branch.dtype) if adding else None
     moments = context.empty(2, tokens)
-    columns = triton.next_power_of_2(width)
-    rows = max(1, FORWARD[0] * 1024 // columns)
-    context.launch(
-        add_norm_kernel, (triton.cdiv(tokens, rows),),
-        residual, branch, branch_bias, mask_key(dropout), weight, bias, total, normed, moments, tokens, epsilon,
-        WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=rows * columns // FORWARD[1],
-    )  # fmt: skip
-    return total, normed, moments
+    run = _run_length(context, tokens, 8, normed)
+    arguments = (
+        residual,
+        branch,
+        branch_bias,
+        mask_key(dropout),
+        weight,
+        bias,
+        total,
+        moments,
+        *parts(normed),
+        epsilon,
+    )
+    _launch(context, add_norm_kernel, run, tokens, width, *arguments)
+    return branch if total is None else total, moments
 
 
 def add_norm_backward(
@@ -155,21 +230,17 @@ def add_norm_backward(
     weight: Tensor,
     dropout: Dropout | None,
     sums: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of the residual and of the branch, and partial sums (sums, count, width).
+    d_residual: Tensor,
+    d_branch: Operand,
+) -> Tensor:
+    """Fills `d_residual` and `d_branch`, which without dropout may be one tensor.
 
-    The partial sums are for the first `sums` of: the weight, the bias, the branch's bias.
+    Returns partial sums (sums, count, width) for the first `sums` of: the weight, the bias, the branch's bias.
     """
     tokens, width = total.shape
-    d_residual = context.empty(tokens, width, dtype=total.dtype)
-    d_branch = context.empty(tokens, width, dtype=total.dtype) if dropout else d_residual
-    columns = triton.next_power_of_2(width)
-    rows, warps = BACKWARD[0], min(max(columns // BACKWARD[1], 1), 16)
-    programs = context.resident_grid(triton.cdiv(tokens, rows), max(1, BACKWARD[3] * 1024 // max(columns, 1024)))
-    partials = context.empty(sums, programs, width)
-    context.launch(
-        add_norm_backward_kernel, (programs,),
-        d_normed, d_total, total, moments, weight, mask_key(dropout), d_residual, d_branch, partials, tokens,
-        SUMS=sums, WIDTH=width, ROWS=rows, COLUMNS=columns, STAGES=BACKWARD[2], num_warps=warps,
-    )  # fmt: skip
-    return d_residual, d_branch, partials
+    run = _run_length(context, tokens, 2, d_branch)  # few programs leave few partial sums
+    partials = context.empty(sums, triton.cdiv(tokens, run), width)
+    branch = (None, None, None) if d_branch is d_residual else parts(d_branch)
+    arguments = (d_normed, d_total, total, moments, weight, mask_key(dropout), partials, d_residual, *branch, sums)
+    _launch(context, add_norm_backward_kernel, run, tokens, width, *arguments)
+    return partials

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hotloop.kernels.fp8 import narrow, narrow_apart
 from hotloop.runtime.context import Context
 
 Tiles: TypeAlias = tl.core.base_value  # what `tiles` makes
@@ -52,14 +53,19 @@ def store_tile(tiles: Tiles, matrix: tl.tensor, row: tl.tensor, column: tl.tenso
         tl.store(pointers, tile, inside)
 
 
-def stacked(matrices: Tensor) -> Tensor:
-    """A matrix as a stack of one. A stack stays as it is."""
-    return matrices if matrices.dim() == 3 else matrices[None]
+@triton.jit
+def store_result(
+    out: Tiles, flipped: Tiles, scale: tl.tensor, matrix: int, row: int, column: int, tile: tl.tensor
+) -> None:
+    """Stores a float32 tile: in 16 bits, or with a `scale` in both layouts of FP8."""
+    DTYPE: tl.constexpr = out.dtype if isinstance(out, tl.tensor_descriptor) else out.base.dtype.element_ty
+    store_tile(out, matrix, row, column, narrow(tile, scale, DTYPE))
+    if flipped is not None:
+        store_tile(flipped, matrix, column, row, narrow_apart(tile, scale, DTYPE).T)
 
 
 def tiles(context: Context, matrices: Tensor, rows: int, columns: int) -> Tiles:
     """Describes `matrices` to a kernel as tiles of `rows` x `columns`. Rows must be dense and start on 16 bytes."""
-    matrices = stacked(matrices)
     if context.facts.hopper:
         return TensorDescriptor.from_tensor(matrices, [1, rows, columns])
     block_shape = tuple(tl.constexpr(size) for size in (1, rows, columns))

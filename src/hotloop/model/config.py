@@ -20,7 +20,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise UserError(
-                f"A width of {self.width} cannot be shared among {self.heads} heads. Make --width a multiple of --heads."
+                f"A width of {self.width} cannot be split into {self.heads} heads. Make --width a multiple of --heads."
             )
 
     @property

@@ -8,35 +8,36 @@ from torch import Tensor
 
 from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import BlockWeights, Weights
-from hotloop.ops.protocol import Ops, Saved, Stream, StreamGradient
+from hotloop.ops.protocol import Ops, Saved, Stream, StreamGradient, Weight
+from hotloop.runtime.fp8 import Operand
 from hotloop.runtime.random import Dropout
 
-Attend = Callable[[Tensor, Dropout | None], tuple[Tensor, Saved]]
+Attend = Callable[[Tensor, Dropout | None, Weight], tuple[Operand, Saved]]
 Dropouts = Iterator[Dropout | None]  # one for each place where dropout applies, in the order of forward
 
 
 @dataclass(frozen=True)
 class BlockSaved:
     attention_norm: Saved
-    attention_input: Tensor
+    attention_input: Operand
     attention: Saved
-    mixed: Tensor
+    mixed: Operand
     mlp_norm: Saved
-    mlp_input: Tensor
+    mlp_input: Operand
     gelu: Saved
-    hidden: Tensor
+    hidden: Operand
 
 
 def block(
     ops: Ops, config: ModelConfig, w: BlockWeights, stream: Stream, attend: Attend, dropouts: Dropouts
 ) -> tuple[Stream, BlockSaved]:
-    x, attention_input, attention_norm = ops.add_norm(stream, w.attention_norm, config.epsilon)
-    mixed, attention = attend(ops.linear(attention_input, w.qkv.weight, w.qkv.bias), next(dropouts))
-    stream = Stream(x, ops.linear(mixed, w.projection.weight), w.projection.bias, next(dropouts))
+    x, attention_input, attention_norm = ops.add_norm(stream, w.attention_norm, config.epsilon, w.qkv.weight)
+    mixed, attention = attend(ops.linear(attention_input, w.qkv), next(dropouts), w.projection.weight)
+    stream = ops.linear_add(mixed, w.projection, x, next(dropouts))
 
-    x, mlp_input, mlp_norm = ops.add_norm(stream, w.mlp_norm, config.epsilon)
-    hidden, gelu = ops.linear_gelu(mlp_input, w.up, config.exact_gelu)
-    stream = Stream(x, ops.linear(hidden, w.down.weight), w.down.bias, next(dropouts))
+    x, mlp_input, mlp_norm = ops.add_norm(stream, w.mlp_norm, config.epsilon, w.up.weight)
+    hidden, gelu = ops.linear_gelu(mlp_input, w.up, config.exact_gelu, w.down.weight)
+    stream = ops.linear_add(hidden, w.down, x, next(dropouts))
     return stream, BlockSaved(attention_norm, attention_input, attention, mixed, mlp_norm, mlp_input, gelu, hidden)
 
 
@@ -46,7 +47,7 @@ def block_backward(ops: Ops, w: BlockWeights, saved: BlockSaved, d_stream: Strea
     d_stream = ops.add_norm_backward(d_stream.residual, d_input, saved.mlp_norm)
 
     d_mixed = ops.linear_backward(d_stream.branch, saved.mixed, w.projection.weight)
-    d_qkv = ops.attention_backward(d_mixed, saved.attention, w.qkv.bias)
+    d_qkv = ops.attention_backward(d_mixed, saved.attention, w.qkv)
     d_input = ops.linear_backward(d_qkv, saved.attention_input, w.qkv.weight)
     return ops.add_norm_backward(d_stream.residual, d_input, saved.attention_norm)
 
@@ -65,24 +66,25 @@ class GPT2:
 
     def _forward(
         self, tokens: Tensor, positions: Tensor, dropouts: Dropouts, tape: list[BlockSaved] | None = None
-    ) -> tuple[Tensor, Saved]:
+    ) -> tuple[Operand, Saved]:
         """The final norm's output. What the blocks save goes on `tape`, if there is one."""
         ops, config, w = self.ops, self.config, self.weights
         packing = ops.pack(positions)
 
-        def attend(qkv: Tensor, dropout: Dropout | None) -> tuple[Tensor, Saved]:
-            return ops.attention(qkv, packing, config.heads, dropout)
+        def attend(qkv: Tensor, dropout: Dropout | None, reader: Weight) -> tuple[Operand, Saved]:
+            return ops.attention(qkv, packing, config.heads, dropout, reader)
 
         stream = Stream(None, ops.embed(tokens, positions, w.tokens, w.positions), None, next(dropouts))
         for block_weights in w.blocks:
             stream, saved = block(ops, config, block_weights, stream, attend, dropouts)
             if tape is not None:
                 tape.append(saved)
-        return ops.add_norm(stream, w.final_norm, config.epsilon)[1:]
+        return ops.add_norm(stream, w.final_norm, config.epsilon, w.tokens)[1:]
 
     def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """(tokens, vocabulary), in the masters' precision."""
         x, _ = self._forward(tokens, positions, repeat(None))
+        assert isinstance(x, Tensor), "FP8 is for training only"
         table = self.weights.tokens.master[: self.config.vocabulary]
         return x.to(table.dtype) @ table.T
 
@@ -103,6 +105,7 @@ class GPT2:
         for block_weights in reversed(w.blocks):
             d_stream = block_backward(ops, block_weights, tape.pop(), d_stream)
             ops.context.join()  # this block's gradients are complete, and its activations can go
+        assert isinstance(d_stream.branch, Tensor)  # no product reads it
         ops.embed_backward(d_stream.branch, tokens, positions, w.tokens, w.positions)
         ops.context.join()
         return losses

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from hotloop.model.config import ModelConfig
+from hotloop.model.scales import GRADIENT, INPUT, WEIGHT, Scales
 from hotloop.ops.protocol import Affine, Ops, Weight
+from hotloop.runtime.fp8 import FORWARD, Fp8
 
-_ALIGNMENT = 64  # elements; every parameter starts on a cache line, in 16 bits too
+_ALIGNMENT = 128  # elements; every parameter starts on a cache line, in 8 bits too
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,28 @@ def count_parameters(config: ModelConfig) -> int:
 class Parameters:
     """Masters, working copies and gradients, each one flat buffer with a named view for every parameter."""
 
-    def __init__(self, config: ModelConfig, ops: Ops) -> None:
+    matrix_names = tuple(name for name, shape in _block_shapes(1).items() if len(shape) == 2)
+
+    def __init__(self, config: ModelConfig, ops: Ops, fp8: bool = False) -> None:
         self.config, self.ops = config, ops
         self._shapes = parameter_shapes(config) | {"wte.weight": (config.padded_vocabulary, config.width)}
         self._starts, size = {}, 0
         for name, shape in self._shapes.items():
             self._starts[name] = size
             size += -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
-        matrices, vectors = self._starts["h.0.attn.c_attn.weight"], self._starts["h.0.ln_1.weight"]
-        self.tables, self.matrices, self.vectors = slice(0, matrices), slice(matrices, vectors), slice(vectors, size)
+        self.positions = slice(self._starts["wpe.weight"], self._starts["h.0.attn.c_attn.weight"])
+        self.vectors = slice(self._starts["h.0.ln_1.weight"], size)
 
-        self.master = torch.zeros(size, dtype=torch.promote_types(ops.dtype, torch.float32), device=ops.context.device)
+        device = ops.context.device
+        self.master = torch.zeros(size, dtype=torch.promote_types(ops.dtype, torch.float32), device=device)
         self.working = self.master.to(ops.dtype)  # the same tensor, unless the type is narrower
         self.gradient = torch.zeros_like(self.master)
+        # The head's narrow copies are centred on this row. That shifts all of a token's logits alike, which the softmax
+        # ignores. Trained logits lie far from zero (near -100 in released GPT-2), where few bits are coarse.
+        self.middle = None if self.working is self.master else self.master.new_zeros(config.width)
+        # In FP8, a row of scales for the head and one for each matrix, and both layouts of their copies.
+        self.scales = Scales(1 + config.layers * len(self.matrix_names), device) if fp8 else None
+        self._fp8 = torch.zeros(2, size if fp8 else 0, dtype=FORWARD, device=device)
 
     def _view(self, flat: Tensor, name: str) -> Tensor:
         start, shape = self._starts[name], self._shapes[name]
@@ -88,19 +99,58 @@ class Parameters:
         """Views of any buffer with this layout, without the vocabulary's padding."""
         return {name: self._view(flat, name)[: shape[0]] for name, shape in parameter_shapes(self.config).items()}
 
-    def weights(self, accumulate: bool = False) -> Weights:
-        """The views that the model uses. `accumulate` says whether backward adds to the gradients or overwrites them."""
+    def rows(self, flat: Tensor, part: slice) -> Tensor:
+        """`positions` or `vectors` of any such buffer, as a stack of one matrix."""
+        return flat[part].view(1, -1, _ALIGNMENT)
+
+    def stacked(self, flat: Tensor, name: str) -> Tensor:
+        """From any such buffer, one of `matrix_names` in all layers, or "wte" as a stack of one."""
+        if name == "wte":
+            return self._view(flat, "wte.weight")[None]
+        first, layers = self._view(flat, f"h.0.{name}.weight"), self.config.layers
+        return first.as_strided(
+            (layers, *first.shape), ((self.vectors.start - self.positions.stop) // layers, *first.stride())
+        )
+
+    def stack(self, name: str) -> Weight:
+        """The same for every buffer."""
+        master, working, gradient = (self.stacked(flat, name) for flat in (self.master, self.working, self.gradient))
+        plain = Weight(master, working, gradient, middle=self.middle if name == "wte" else None)
+        if not self.scales:
+            return plain
+        rows, flipped = (self.stacked(flat, name) for flat in self._fp8)
+        table = self.scales.table
+        table = table[:1] if name == "wte" else table[1 + self.matrix_names.index(name) :: len(self.matrix_names)]
+        fp8 = Fp8(rows, flipped.view(rows.mT.shape), table[:, WEIGHT])
+        return replace(plain, fp8=fp8, input_scale=table[:, INPUT], gradient_scale=table[:, GRADIENT])
+
+    def weights(self, accumulate: bool = False, training: bool = True) -> Weights:
+        """The views that the model uses. `accumulate` says whether backward adds to the gradients or overwrites them.
+
+        FP8 is used only for `training`, so that evaluation neither touches the scales nor depends on them.
+        """
 
         def weight(name: str) -> Weight:
             master, working, gradient = (self._view(flat, name) for flat in (self.master, self.working, self.gradient))
             return Weight(master, working, gradient, accumulate)
 
-        def affine(name: str) -> Affine:
-            return Affine(weight(f"{name}.weight"), weight(f"{name}.bias") if self.config.bias else None)
+        def matrix(plain: Weight, name: str, index: int) -> Weight:
+            stack = self.stack(name)
+            if not (training and stack.fp8) or stack.input_scale is None or stack.gradient_scale is None:
+                return plain
+            fp8 = Fp8(stack.fp8.rows[index], stack.fp8.flipped[index], stack.fp8.scale[index])
+            return replace(
+                plain, fp8=fp8, input_scale=stack.input_scale[index], gradient_scale=stack.gradient_scale[index]
+            )
+
+        def affine(name: str, layer: int | None = None) -> Affine:
+            path = name if layer is None else f"h.{layer}.{name}"
+            main, bias = weight(f"{path}.weight"), weight(f"{path}.bias") if self.config.bias else None
+            return Affine(matrix(main, name, layer or 0) if name in self.matrix_names else main, bias)
 
         names = _block_shapes(self.config.width)
-        blocks = [BlockWeights(*(affine(f"h.{i}.{name}") for name in names)) for i in range(self.config.layers)]
-        return Weights(weight("wte.weight"), weight("wpe.weight"), blocks, affine("ln_f"))
+        blocks = [BlockWeights(*(affine(name, layer) for name in names)) for layer in range(self.config.layers)]
+        return Weights(matrix(weight("wte.weight"), "wte", 0), weight("wpe.weight"), blocks, affine("ln_f"))
 
     def initialise(self, seed: int) -> None:
         """GPT-2's scheme: deviation 0.02, and less for the layers that add to the residual stream."""
@@ -119,18 +169,13 @@ class Parameters:
         self.refresh()
 
     def refresh(self) -> None:
-        """Derives the working copies from the masters."""
+        """Derives the 16-bit copies from the masters. The FP8 copies follow from an update, even a skipped one."""
         self.working.copy_(self.master)
-        self.centre_head()
+        if self.middle is not None:
+            self.middle.copy_(self.typical_row())
+            self.ops.publish(self.stack("wte"))
 
-    def centre_head(self) -> None:
-        """Writes the head's 16-bit table, less a typical row.
-
-        That shifts all of a token's logits alike, so the softmax is unchanged. Trained logits lie far from zero (near
-        -100 in released GPT-2), where 16 bits are coarse. Any row near the mean serves, so a sample is enough.
-        """
-        if self.working is not self.master:
-            table, head = (
-                self._view(flat, "wte.weight")[: self.config.vocabulary] for flat in (self.master, self.working)
-            )
-            self.ops.centre(table, table[:: max(1, len(table) // 512)].mean(0), head)
+    def typical_row(self) -> Tensor:
+        """A row near the mean of the token table. Any such row serves as `middle`, so a sample is enough."""
+        vocabulary = self.config.vocabulary
+        return self.stacked(self.master, "wte")[0, : vocabulary : max(1, vocabulary // 64)].mean(0)

@@ -19,12 +19,17 @@ MAX_HEAD_SIZE = 128
 
 
 def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
+    """The type of the activations. With fp8 that is bf16: only the operands of products are narrower."""
     has_bf16 = facts.capability >= 80
-    if precision in ("fp16", "fp8"):
-        raise UserError(f"This release does not train in {precision}. Use --precision bf16 or fp32.")
+    if precision == "fp16":
+        raise UserError("This release does not train in fp16. Use --precision bf16 or fp32.")
+    if precision == "fp8" and facts.capability not in (89, 90):
+        raise UserError(
+            f"--precision fp8 needs a Hopper or Ada GPU (H100, L40S, RTX 4090), not this {facts.name}. Leave it out."
+        )
     if precision == "bf16" and facts.capability and not has_bf16:
         raise UserError(f"{facts.name} has no bf16, which needs compute capability 8.0. Use --precision fp32.")
-    return torch.bfloat16 if precision == "bf16" or (precision is None and has_bf16) else torch.float32
+    return torch.bfloat16 if precision in ("bf16", "fp8") or (precision is None and has_bf16) else torch.float32
 
 
 def machine_obstacle(facts: Facts) -> str | None:
@@ -71,3 +76,15 @@ def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, bac
         raise UserError(f"Cannot use --backend kernels: {obstacle}.")
     log.warning("Using plain PyTorch, which is slower: %s.", obstacle)
     return TwinOps(context, dtype)
+
+
+def check_fp8(ops: Ops, head_size: int, passes: list[int]) -> None:
+    """`passes` are the tokens in each micro-batch. FP8 rows must start on 16 bytes in both layouts."""
+    if isinstance(ops, TwinOps):
+        raise UserError(
+            "--precision fp8 runs only on hotloop's kernels, and they are not in use. Use --precision bf16."
+        )
+    if head_size % 16:
+        raise UserError(f"--precision fp8 needs a head size that is a multiple of 16, not {head_size}. Use bf16.")
+    if any(tokens % 16 for tokens in passes):
+        raise UserError("--precision fp8 needs a multiple of 16 tokens in each pass. Make --context one, or use bf16.")

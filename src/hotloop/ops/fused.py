@@ -1,10 +1,11 @@
 """Every op on hotloop's kernels.
 
-Parameter gradients are not needed until the update, so their products and sums go to the side stream, where they fill
-the multiprocessors that the main chain leaves idle.
+Parameter gradients are not needed until the update. Their sums, and in small batches their products too, go to the
+side stream, where they fill the multiprocessors that the main chain leaves idle.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -13,16 +14,21 @@ from torch import Tensor
 from hotloop import kernels
 from hotloop.kernels import embedding, layer_norm, loss, optimizer
 from hotloop.kernels.attention import launch as attention
-from hotloop.kernels.gemm.epilogues import ADD, BIAS, GELU_EXACT, GELU_TANH, PLAIN, TIMES_SLOPE
+from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.sums import add_partials
-from hotloop.ops.protocol import AdamW, Affine, Saved, Stream, StreamGradient, Weight
+from hotloop.ops.protocol import Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.runtime.context import Context
+from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand
 from hotloop.runtime.random import Dropout
 from hotloop.runtime.tuner import Tuner
 
 LOGITS_AT_ONCE = 16384 * 51200
-ASIDE_TOKENS = 8192
+SMALL_BATCH = 8192  # tokens, up to which a product's last wave of tiles leaves much of the GPU idle
+
+
+def _working(weight: Weight | None) -> Tensor | None:
+    return weight.working if weight else None
 
 
 class FusedOps:
@@ -40,18 +46,30 @@ class FusedOps:
         torch.cuda.empty_cache()  # the workspace cannot use what the rehearsal left in the allocator
         return [context.graph(work) for work in works]
 
-    def _activation(self, tokens: int, width: int) -> Tensor:
-        return self.context.empty(tokens, width, dtype=self.dtype)
+    def _empty(self, *shape: int) -> Tensor:
+        return self.context.empty(*shape, dtype=self.dtype)
+
+    def _fp8(self, tokens: int, width: int, scale: Tensor | None, dtype: torch.dtype) -> Fp8 | None:
+        empty = self.context.empty
+        return (
+            None if scale is None else Fp8(empty(tokens, width, dtype=dtype), empty(width, tokens, dtype=dtype), scale)
+        )
+
+    def _input_of(self, reader: Weight, tokens: int, width: int) -> Operand:
+        return self._fp8(tokens, width, reader.input_scale, FORWARD) or self._empty(tokens, width)
+
+    def _gradient_of(self, source: Weight, tokens: int) -> Operand:
+        width = source.master.shape[1]
+        return self._fp8(tokens, width, source.gradient_scale, BACKWARD) or self._empty(tokens, width)
 
     def _store_sums(self, partials: Tensor, weights: list[Weight]) -> None:
         with self.context.aside(partials):
             add_partials(self.context, partials, [weight.gradient for weight in weights], weights[0].accumulate)
 
-    def _store_weight_gradient(self, d_out: Tensor, x: Tensor, weight: Weight) -> None:
-        from contextlib import nullcontext
-
-        with self.context.aside(x, d_out) if len(x) <= ASIDE_TOKENS else nullcontext():
-            matmul(self.context, x.T, d_out, weight.gradient, ADD if weight.accumulate else PLAIN)
+    def _store_weight_gradient(self, d_out: Operand, x: Operand, weight: Weight) -> None:
+        epilogue = epilogues.ACCUMULATE if weight.accumulate else epilogues.PLAIN
+        with self.context.aside(x, d_out) if len(x) <= SMALL_BATCH else nullcontext():
+            matmul(self.context, x.T, d_out, weight.gradient, epilogue)
 
     def embed(self, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight) -> Tensor:
         return embedding.embed(self.context, tokens, positions, token_table.master, position_table.master, self.dtype)
@@ -62,102 +80,136 @@ class FusedOps:
         with self.context.aside(d_out):
             if not position_table.accumulate:
                 position_table.gradient.zero_()
-            embedding.embed_backward(self.context, d_out, *positions.sort(stable=True), position_table.gradient)
-        embedding.embed_backward(self.context, d_out, *tokens.sort(stable=True), token_table.gradient)
+            embedding.embed_backward(self.context, d_out, positions, position_table.gradient)
+        embedding.embed_backward(self.context, d_out, tokens, token_table.gradient)
 
-    def add_norm(self, stream: Stream, norm: Affine, epsilon: float) -> tuple[Tensor, Tensor, Saved]:
-        total, normed, moments = layer_norm.add_norm(
-            self.context, stream.residual, stream.branch, stream.bias.master if stream.bias else None, stream.dropout,
-            norm.weight.master, norm.bias.master if norm.bias else None, epsilon,
-        )  # fmt: skip
-        return total, normed, (total, moments, norm, stream.bias, stream.dropout)
+    def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
+        normed = self._input_of(reader, *stream.branch.shape)
+        added = (stream.residual, stream.branch, stream.pending_bias, stream.dropout)
+        bias = norm.bias.master if norm.bias else None
+        total, moments = layer_norm.add_norm(self.context, *added, norm.weight.master, bias, epsilon, normed)
+        return total, normed, (total, moments, norm, stream.source, stream.dropout)
 
     def add_norm_backward(self, d_sum: Tensor | None, d_normed: Tensor, saved: Saved) -> StreamGradient:
-        total, moments, layer, branch_bias, dropout = saved
-        weights = [weight for weight in (layer.weight, layer.bias, branch_bias) if weight]
-        d_residual, d_branch, partials = layer_norm.add_norm_backward(
-            self.context, d_normed, d_sum, total, moments, layer.weight.master, dropout, len(weights)
-        )
+        total, moments, norm, source, dropout = saved
+        weights = [weight for weight in (norm.weight, norm.bias, source and source.bias) if weight]
+        d_residual = self._empty(*total.shape)
+        d_branch = self._fp8(len(total), total.shape[1], source and source.weight.gradient_scale, BACKWARD)
+        gradient = StreamGradient(d_residual, d_branch or (self._empty(*total.shape) if dropout else d_residual))
+        partials = layer_norm.add_norm_backward(
+            self.context, d_normed, d_sum, total, moments, norm.weight.master, dropout, len(weights),
+            gradient.residual, gradient.branch,
+        )  # fmt: skip
         self._store_sums(partials, weights)
-        return StreamGradient(d_residual, d_branch)
+        return gradient
 
-    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        out = self._activation(len(x), weight.working.shape[1])
-        if bias:
-            matmul(self.context, x, weight.working, out, BIAS, bias.working)
+    def linear(self, x: Operand, layer: Affine) -> Tensor:
+        out = self._empty(len(x), layer.weight.master.shape[1])
+        if layer.bias:
+            matmul(self.context, x, layer.weight.operand, out, epilogues.BIAS, layer.bias.working)
         else:
-            matmul(self.context, x, weight.working, out)
+            matmul(self.context, x, layer.weight.operand, out)
         return out
 
-    def linear_backward(self, d_out: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    def linear_add(self, x: Operand, layer: Affine, residual: Tensor, dropout: Dropout | None) -> Stream:
+        # Adding in the epilogue saves a fifth of the traffic, but rules out cuBLAS, whose odd tiles win small batches.
+        if dropout or len(x) <= SMALL_BATCH or not self.context.facts.hopper:
+            return Stream(residual, self.linear(x, Affine(layer.weight, None)), layer, dropout)
+        total = self._empty(*residual.shape)
+        matmul(self.context, x, layer.weight.operand, total, epilogues.RESIDUAL, _working(layer.bias), extra=residual)
+        return Stream(None, total, layer, None)
+
+    def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
+        shape = (len(x), layer.weight.master.shape[1])
+        out, slope = self._input_of(reader, *shape), self._empty(*shape)
+        epilogue = epilogues.GELU_EXACT if exact else epilogues.GELU_TANH
+        matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias), extra=slope)
+        return out, (slope, layer)
+
+    def linear_backward(self, d_out: Operand, x: Operand, weight: Weight) -> Tensor:
         self._store_weight_gradient(d_out, x, weight)
-        d_x = self._activation(*x.shape)
-        matmul(self.context, d_out, weight.working.T, d_x)
+        d_x = self._empty(*x.shape)
+        matmul(self.context, d_out, weight.operand.T, d_x)
         return d_x
 
-    def linear_gelu(self, x: Tensor, layer: Affine, exact: bool) -> tuple[Tensor, Saved]:
-        weight, bias = layer.weight.working, layer.bias.working if layer.bias else None
-        out, slope = (self._activation(len(x), weight.shape[1]) for _ in range(2))
-        matmul(self.context, x, weight, out, GELU_EXACT if exact else GELU_TANH, bias, extra=slope)
-        return out, (slope, layer.bias)
-
-    def linear_backward_gelu(self, d_out: Tensor, x: Tensor, weight: Weight, saved: Saved) -> Tensor:
-        slope, bias = saved
+    def linear_backward_gelu(self, d_out: Operand, x: Operand, weight: Weight, saved: Saved) -> Operand:
+        slope, source = saved
         self._store_weight_gradient(d_out, x, weight)
-        d_before = self._activation(*x.shape)
-        partials = matmul(self.context, d_out, weight.working.T, d_before, TIMES_SLOPE, extra=slope)
-        if bias and partials is not None:
-            self._store_sums(partials[None], [bias])
+        d_before = self._gradient_of(source.weight, len(x))
+        partials = matmul(self.context, d_out, weight.operand.T, d_before, epilogues.TIMES_SLOPE, extra=slope)
+        if source.bias and partials is not None:
+            self._store_sums(partials[None], [source.bias])
         return d_before
 
     def pack(self, positions: Tensor) -> Saved:
-        return attention.Packing(positions)
+        return attention.pack(self.context, positions)
 
-    def attention(self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None) -> tuple[Tensor, Saved]:
-        out, log_sums = attention.attention(self.context, qkv, packing, heads, dropout)
-        return out, (qkv, packing, dropout, out, log_sums)
+    def attention(
+        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
+    ) -> tuple[Operand, Saved]:
+        shape = (len(qkv), qkv.shape[1] // 3)
+        out, fp8_out = self._empty(*shape), self._fp8(*shape, reader.input_scale, FORWARD)  # backward needs 16 bits
+        log_sums = attention.attention(self.context, qkv, packing, heads, dropout, out, fp8_out)
+        return fp8_out or out, (qkv, packing, dropout, out, log_sums)
 
-    def attention_backward(self, d_out: Tensor, saved: Saved, bias: Weight | None) -> Tensor:
-        d_qkv, partials = attention.attention_backward(self.context, d_out, *saved, column_sums=bias is not None)
-        if bias and partials is not None:
-            self._store_sums(partials[None], [bias])
+    def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
+        d_qkv = self._gradient_of(source.weight, len(d_out))
+        partials = attention.attention_backward(self.context, d_out, d_qkv, source.bias is not None, *saved)
+        if source.bias and partials is not None:
+            self._store_sums(partials[None], [source.bias])
         return d_qkv
 
-    def _chunks(self, tokens: int, table: Weight) -> list[slice]:
-        """Equal runs of tokens, few enough at a time to bound the memory that their logits take."""
-        count = -(-tokens * len(table.working) // LOGITS_AT_ONCE)
-        size = -(-tokens // (128 * count)) * 128
-        return [slice(first, first + size) for first in range(0, tokens, size)]
-
-    def head_loss(self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
+    def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
         losses = self.context.empty(len(x))
-        for rows in self._chunks(len(x), table):
-            loss.cross_entropy(self.context, x[rows], table.working, vocabulary, targets[rows], losses[rows], None)
+        for rows in _chunks(len(x), len(table.master)):
+            loss.cross_entropy(self.context, x[rows], table.operand, vocabulary, targets[rows], losses[rows])
         return losses
 
     def head_loss_backward(
-        self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
+        self, x: Operand, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        context = self.context
-        losses, d_x = context.empty(len(x)), self._activation(*x.shape)
-        for rows in self._chunks(len(x), table):
-            odds, factors, scaled_x = loss.cross_entropy(
-                context, x[rows], table.working, vocabulary, targets[rows], losses[rows], scale
-            )
-            matmul(context, odds, table.working, d_x[rows])
-            loss.scale_rows(context, d_x[rows], factors)
-            matmul(context, odds.T, scaled_x, table.gradient, ADD if table.accumulate or rows.start else PLAIN)
-            del odds  # so that the next chunk takes its memory
+        losses, d_x = self.context.empty(len(x)), self._empty(*x.shape)
+        for rows in _chunks(len(x), len(table.master)):
+            arguments = (x[rows], table.operand, vocabulary, targets[rows], scale, losses[rows], d_x[rows])
+            epilogue = epilogues.ACCUMULATE if table.accumulate or rows.start else epilogues.PLAIN
+            matmul(self.context, *loss.cross_entropy_backward(self.context, *arguments), table.gradient, epilogue)
         return losses, d_x
 
     def norm(self, x: Tensor) -> Tensor:
         return optimizer.norm(self.context, x)
 
-    def adamw(self, weight: Weight, moments: Tensor, decay: float, step: AdamW) -> None:
-        optimizer.adamw(
-            self.context, weight.master, None if weight.working is weight.master else weight.working, weight.gradient, moments,
-            step.clipping, step.rate, step.updates, decay, step.betas, step.epsilon,
-        )  # fmt: skip
+    def _sweep(self, kernel: object, weight: Weight, *rest: object) -> None:
+        optimizer.sweep(self.context, kernel, weight.master, weight.working, weight.middle, weight.fp8, *rest)
 
-    def centre(self, table: Tensor, middle: Tensor, out: Tensor) -> None:
-        optimizer.centre(self.context, table, middle, out)
+    def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
+        changing = (update.clipping, update.rate, update.count)
+        constants = optimizer.adamw_constants(update.betas, update.epsilon)
+        self._sweep(
+            optimizer.adamw_kernel, weight, weight.gradient, mean, variance, *changing, update.decay, *constants
+        )
+
+    def nesterov(self, weight: Weight, momentum: Tensor, beta: float, update: Update, direction: Tensor) -> None:
+        rest = (weight.gradient, momentum, update.clipping, beta, direction, *direction.stride()[:2])
+        optimizer.sweep(self.context, optimizer.nesterov_kernel, weight.master, None, None, None, *rest)
+
+    def descend(self, weight: Weight, direction: Tensor, gain: float, update: Update) -> None:
+        rest = (update.clipping, update.rate, gain, update.decay, direction, *direction.stride()[:2])
+        self._sweep(optimizer.descend_kernel, weight, *rest)
+
+    def batched_matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        matmul(self.context, a, b, out)
+
+    def quadratic(self, a: Tensor, coefficients: Tensor) -> Tensor:
+        out = self._empty(*a.shape)
+        matmul(self.context, a, a, out, epilogues.QUADRATIC, coefficients, extra=a)
+        return out
+
+    def publish(self, weight: Weight) -> None:
+        self._sweep(optimizer.publish_kernel, weight)
+
+
+def _chunks(tokens: int, vocabulary: int) -> list[slice]:
+    """Equal runs of tokens, few enough at a time to bound the memory that their logits take."""
+    count = -(-tokens * vocabulary // LOGITS_AT_ONCE)
+    size = -(-tokens // (128 * count)) * 128
+    return [slice(first, first + size) for first in range(0, tokens, size)]

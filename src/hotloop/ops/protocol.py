@@ -1,7 +1,8 @@
 """What a backend must provide. Activations are (tokens, width), in the backend's `dtype`.
 
 Ops are as coarse as the fusions. A backward op returns the gradient of its input, and stores those of its parameters.
-What is typed `Saved` belongs to the backend: the model only carries it from forward to backward.
+An op whose result goes into a matrix product is told the `reader`, the weight of that product, and writes the form that
+it wants. The model only carries these operands, and whatever is typed `Saved`, from one op to another.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hotloop.runtime.context import Context
+from hotloop.runtime.fp8 import Fp8, Operand
 from hotloop.runtime.random import Dropout
 
 Saved = Any
@@ -19,12 +21,21 @@ Saved = Any
 
 @dataclass(frozen=True)
 class Weight:
-    """One parameter, as views of the flat buffers."""
+    """One parameter, or a stack of them, as views of the flat buffers."""
 
     master: Tensor
     working: Tensor  # what matrix products read: a 16-bit copy, or the master itself
     gradient: Tensor
     accumulate: bool = False  # whether backward adds to `gradient`, or overwrites it
+    middle: Tensor | None = None  # a row that the working copies have subtracted from each of theirs
+    # Set if its products are in FP8: the copy that they read instead, and the scales of their other operands.
+    fp8: Fp8 | None = None
+    input_scale: Tensor | None = None
+    gradient_scale: Tensor | None = None
+
+    @property
+    def operand(self) -> Operand:
+        return self.working if self.fp8 is None else self.fp8
 
 
 @dataclass(frozen=True)
@@ -37,27 +48,32 @@ class Affine:
 
 @dataclass(frozen=True)
 class Stream:
-    """The residual stream with its last add still to do: residual + dropout(branch + bias). The next norm does it."""
+    """The residual stream: residual + dropout(branch + the source's bias). The next norm does what is left of that."""
 
-    residual: Tensor | None
+    residual: Tensor | None  # None if `branch` is the whole sum, bias included
     branch: Tensor
-    bias: Weight | None
+    source: Affine | None  # the layer that made the branch
     dropout: Dropout | None
+
+    @property
+    def pending_bias(self) -> Tensor | None:
+        return self.source.bias.master if self.source and self.source.bias and self.residual is not None else None
 
 
 @dataclass(frozen=True)
 class StreamGradient:
     residual: Tensor
-    branch: Tensor
+    branch: Operand
 
 
 @dataclass(frozen=True)
-class AdamW:
-    """The part of an update that is the same for every parameter. The tensors are scalars on the device."""
+class Update:
+    """What one update has in common for many parameters. The tensors are scalars on the device."""
 
-    clipping: Tensor  # what the gradient is multiplied by. Unless it is positive, nothing is changed
+    clipping: Tensor  # what the gradient is multiplied by. Unless it is positive, masters and moments stay as they are
     rate: Tensor
-    updates: Tensor  # so far, this one included
+    count: Tensor  # of updates so far, this one included
+    decay: float
     betas: tuple[float, float] = (0.9, 0.95)
     epsilon: float = 1e-8
 
@@ -80,43 +96,60 @@ class Ops(Protocol):
     ) -> None:
         """Always adds to the token table's gradient, which the head has started."""
 
-    def add_norm(self, stream: Stream, norm: Affine, epsilon: float) -> tuple[Tensor, Tensor, Saved]:
+    def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
         """Returns the stream's sum and its layer norm."""
 
     def add_norm_backward(self, d_sum: Tensor | None, d_normed: Tensor, saved: Saved) -> StreamGradient:
-        """Stores the gradients of the norm and of the stream's bias."""
+        """Stores the gradients of the norm and of the bias of the stream's source."""
 
-    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor: ...
+    def linear(self, x: Operand, layer: Affine) -> Tensor: ...
 
-    def linear_backward(self, d_out: Tensor, x: Tensor, weight: Weight) -> Tensor:
+    def linear_add(self, x: Operand, layer: Affine, residual: Tensor, dropout: Dropout | None) -> Stream: ...
+
+    def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]: ...
+
+    def linear_backward(self, d_out: Operand, x: Operand, weight: Weight) -> Tensor:
         """The gradient of a bias is left to the op that made `d_out`, which had it in registers."""
 
-    def linear_gelu(self, x: Tensor, layer: Affine, exact: bool) -> tuple[Tensor, Saved]: ...
-
-    def linear_backward_gelu(self, d_out: Tensor, x: Tensor, weight: Weight, saved: Saved) -> Tensor:
-        """Goes back through a linear layer and on through the GELU that made its `x`, storing that one's bias gradient."""
+    def linear_backward_gelu(self, d_out: Operand, x: Operand, weight: Weight, saved: Saved) -> Operand:
+        """Goes back through a linear layer, and on through the GELU that made its `x`."""
 
     def pack(self, positions: Tensor) -> Saved:
         """What attention needs to know of documents laid end to end, in each of which positions count from 0."""
 
-    def attention(self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None) -> tuple[Tensor, Saved]: ...
+    def attention(
+        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
+    ) -> tuple[Operand, Saved]: ...
 
-    def attention_backward(self, d_out: Tensor, saved: Saved, bias: Weight | None) -> Tensor:
-        """`bias` is that of the layer that made `qkv`."""
+    def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
+        """`source` is the layer that made `qkv`."""
 
-    def head_loss(self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
+    def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
         """Each token's cross-entropy over the first `vocabulary` rows of `table`. Zero where the target is negative."""
 
     def head_loss_backward(
-        self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
+        self, x: Operand, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The same losses, and the gradient of scale * their sum. One op, because the logits are too large to keep."""
+
+    # The update. Weights are stacks (count, rows, columns), and an op that changes one rewrites its working copies.
 
     def norm(self, x: Tensor) -> Tensor:
         """The length of a flat vector."""
 
-    def adamw(self, weight: Weight, moments: Tensor, decay: float, step: AdamW) -> None:
-        """Updates a flat `weight`, its working copy, and its `moments` (2, size)."""
+    def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None: ...
 
-    def centre(self, table: Tensor, middle: Tensor, out: Tensor) -> None:
-        """out = table - middle, rounded once."""
+    def nesterov(self, weight: Weight, momentum: Tensor, beta: float, update: Update, direction: Tensor) -> None:
+        """momentum = beta * momentum + gradient, and direction = gradient + beta * momentum."""
+
+    def descend(self, weight: Weight, direction: Tensor, gain: float, update: Update) -> None:
+        """master -= rate * (gain * direction + decay * master)"""
+
+    def batched_matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        """For stacks with any strides between rows and between matrices."""
+
+    def quadratic(self, a: Tensor, coefficients: Tensor) -> Tensor:
+        """c0 I + c1 A + c2 A @ A for a stack of square matrices, with `coefficients` (count, 3)."""
+
+    def publish(self, weight: Weight) -> None:
+        """Only rewrites the working copies."""

@@ -1,6 +1,9 @@
-"""Every op in plain PyTorch: the CPU path, the path for what the kernels do not cover, and the tests' oracle."""
+"""Every op in plain PyTorch: the CPU path, the path for what the kernels do not cover, and the tests' oracle.
 
-from collections.abc import Callable
+FP8 is emulated: operands are rounded to it as the kernels round them, and widened again for each product.
+"""
+
+from collections.abc import Callable, Iterator
 from itertools import groupby
 
 import torch
@@ -8,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.ops.philox import drop, kept
-from hotloop.ops.protocol import AdamW, Affine, Saved, Stream, StreamGradient, Weight
+from hotloop.ops.protocol import Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.runtime.context import Context
+from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, narrowed, probability_scale
 from hotloop.runtime.random import Dropout
 
 _LOGITS_AT_ONCE = 1 << 26
@@ -64,6 +68,18 @@ class TwinOps:
     def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
         return list(works)
 
+    def _operand(self, x: Tensor, scale: Tensor | None, dtype: torch.dtype = FORWARD) -> Operand:
+        return x.to(self.dtype) if scale is None else narrowed(x, scale, dtype)
+
+    def _gradient_of(self, source: Affine | None, d_out: Tensor) -> Operand:
+        """The gradient of a layer's output, ready for its products. Stores that of its bias."""
+        operand = self._operand(d_out, source.weight.gradient_scale if source else None, BACKWARD)
+        _store_bias(source.bias if source else None, self._plain(operand))
+        return operand
+
+    def _plain(self, x: Operand) -> Tensor:
+        return x.widened(self.dtype) if isinstance(x, Fp8) else x
+
     def embed(self, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight) -> Tensor:
         return (F.embedding(tokens, token_table.master) + F.embedding(positions, position_table.master)).to(self.dtype)
 
@@ -79,48 +95,45 @@ class TwinOps:
             else:
                 table.gradient.index_add_(0, ids, rows)
 
-    def add_norm(self, stream: Stream, norm: Affine, epsilon: float) -> tuple[Tensor, Tensor, Saved]:
+    def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
         weight, bias = norm.weight.master, norm.bias.master if norm.bias else None
         total = stream.branch.to(weight.dtype)
-        total = drop(total + stream.bias.master if stream.bias else total, stream.dropout)
+        total = drop(total if stream.pending_bias is None else total + stream.pending_bias, stream.dropout)
         total = (total if stream.residual is None else total + stream.residual).to(self.dtype)
-        normed, mean, inverse_deviation = torch.native_layer_norm(
-            total.to(weight.dtype), weight.shape, weight, bias, epsilon
-        )
-        return total, normed.to(self.dtype), (total, mean, inverse_deviation, norm, stream.bias, stream.dropout)
+        normed, *moments = torch.native_layer_norm(total.to(weight.dtype), weight.shape, weight, bias, epsilon)
+        return total, self._operand(normed, reader.input_scale), (total, moments, norm, stream.source, stream.dropout)
 
     def add_norm_backward(self, d_sum: Tensor | None, d_normed: Tensor, saved: Saved) -> StreamGradient:
-        total, mean, inverse_deviation, norm, branch_bias, dropout = saved
+        total, moments, norm, source, dropout = saved
         weight = norm.weight.master
         d_total, d_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            d_normed.to(weight.dtype), total.to(weight.dtype), weight.shape, mean, inverse_deviation, weight, None,
-            [True, True, False],
-        )  # fmt: skip
+            d_normed.to(weight.dtype), total.to(weight.dtype), weight.shape, *moments, weight, None, [True, True, False]
+        )
         if d_sum is not None:
             d_total += d_sum
-        d_branch = drop(d_total, dropout)
         _store(norm.weight, d_weight)
         _store_bias(norm.bias, d_normed)
-        _store_bias(branch_bias, d_branch)
-        return StreamGradient(d_total.to(self.dtype), d_branch.to(self.dtype))
+        return StreamGradient(d_total.to(self.dtype), self._gradient_of(source, drop(d_total, dropout)))
 
-    def linear(self, x: Tensor, weight: Weight, bias: Weight | None = None) -> Tensor:
-        return F.linear(x, weight.working.T, bias.working if bias else None)
+    def linear(self, x: Operand, layer: Affine) -> Tensor:
+        return F.linear(self._plain(x), self._plain(layer.weight.operand).T, layer.bias.working if layer.bias else None)
 
-    def linear_backward(self, d_out: Tensor, x: Tensor, weight: Weight) -> Tensor:
-        _store_product(weight.gradient, x.T, d_out, weight.accumulate)
-        return d_out @ weight.working.T
+    def linear_add(self, x: Operand, layer: Affine, residual: Tensor, dropout: Dropout | None) -> Stream:
+        return Stream(residual, self.linear(x, Affine(layer.weight, None)), layer, dropout)
 
-    def linear_gelu(self, x: Tensor, layer: Affine, exact: bool) -> tuple[Tensor, Saved]:
-        before, approximate = self.linear(x, layer.weight, layer.bias), "none" if exact else "tanh"
-        return F.gelu(before, approximate=approximate), (before, approximate, layer.bias)
+    def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
+        before, approximate = self.linear(x, layer), "none" if exact else "tanh"
+        return self._operand(F.gelu(before, approximate=approximate), reader.input_scale), (before, approximate, layer)
 
-    def linear_backward_gelu(self, d_out: Tensor, x: Tensor, weight: Weight, saved: Saved) -> Tensor:
-        before, approximate, bias = saved
+    def linear_backward(self, d_out: Operand, x: Operand, weight: Weight) -> Tensor:
+        d_out = self._plain(d_out)
+        _store_product(weight.gradient, self._plain(x).T, d_out, weight.accumulate)
+        return d_out @ self._plain(weight.operand).T
+
+    def linear_backward_gelu(self, d_out: Operand, x: Operand, weight: Weight, saved: Saved) -> Operand:
+        before, approximate, source = saved
         d_x = self.linear_backward(d_out, x, weight)
-        d_before: Tensor = torch.ops.aten.gelu_backward(d_x, before, approximate=approximate)
-        _store_bias(bias, d_before)
-        return d_before
+        return self._gradient_of(source, torch.ops.aten.gelu_backward(d_x, before, approximate=approximate))
 
     def pack(self, positions: Tensor) -> Saved:
         """Runs of equally long documents, as (a document's tokens, the run's tokens)."""
@@ -128,7 +141,9 @@ class TwinOps:
         lengths = starts.diff(append=starts.new_tensor([len(positions)])).tolist()
         return [(length, length * len(list(documents))) for length, documents in groupby(lengths)]
 
-    def attention(self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None) -> tuple[Tensor, Saved]:
+    def attention(
+        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
+    ) -> tuple[Operand, Saved]:
         """The one op that uses autograd, which is the public way to PyTorch's fused attention backward."""
         with torch.enable_grad():
             leaf = qkv.detach().requires_grad_()
@@ -137,59 +152,82 @@ class TwinOps:
                 mixed.append(_attend(run, first, length, heads, dropout))
                 first += size
             out = torch.cat(mixed)
-        return out.detach(), (out, leaf)
+        return self._operand(out.detach(), reader.input_scale), (out, leaf)
 
-    def attention_backward(self, d_out: Tensor, saved: Saved, bias: Weight | None) -> Tensor:
+    def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         out, leaf = saved
-        (d_qkv,) = torch.autograd.grad(out, leaf, d_out)
-        _store_bias(bias, d_qkv)
-        return d_qkv
+        return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
 
-    def _scored(self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and the log-probabilities."""
-        scores = (x @ table.working[:vocabulary].T).log_softmax(1, dtype=table.master.dtype)
-        return F.nll_loss(scores, targets.clamp(min=-1).long(), ignore_index=-1, reduction="none"), scores
+    def _scored(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """For some tokens at a time: their inputs, targets, log-probabilities and losses."""
+        rows, matrix = max(1, _LOGITS_AT_ONCE // vocabulary), self._plain(table.operand)[:vocabulary]
+        for chunk, wanted in zip(self._plain(x).split(rows), targets.clamp(min=-1).long().split(rows), strict=True):
+            scores = (chunk @ matrix.T).log_softmax(1, dtype=table.master.dtype)
+            yield chunk, wanted, scores, F.nll_loss(scores, wanted, ignore_index=-1, reduction="none")
 
-    def head_loss(self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
-        rows = max(1, _LOGITS_AT_ONCE // vocabulary)
-        chunks = zip(x.split(rows), targets.split(rows), strict=True)
-        return torch.cat([self._scored(chunk, table, vocabulary, wanted)[0] for chunk, wanted in chunks])
+    def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
+        return torch.cat([losses for *_, losses in self._scored(x, table, vocabulary, targets)])
 
     def head_loss_backward(
-        self, x: Tensor, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
+        self, x: Operand, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        rows = max(1, _LOGITS_AT_ONCE // vocabulary)
-        losses, d_x = [], []
+        losses, d_x, matrix = [], [], self._plain(table.operand)[:vocabulary]
         table.gradient[vocabulary:] = 0
-        for index, (chunk, wanted) in enumerate(zip(x.split(rows), targets.split(rows), strict=True)):
-            loss, scores = self._scored(chunk, table, vocabulary, wanted)
-            d_logits = scores.exp_().scatter_(1, wanted.clamp(min=0).long()[:, None], torch.expm1(-loss)[:, None])
+        for index, (chunk, wanted, scores, loss) in enumerate(self._scored(x, table, vocabulary, targets)):
+            d_logits = scores.exp_().scatter_(1, wanted.clamp(min=0)[:, None], torch.expm1(-loss)[:, None])
+            if table.fp8:
+                d_logits = narrowed(d_logits, probability_scale(torch.ones_like(scale)), BACKWARD).widened(scale.dtype)
             d_logits = d_logits.mul_((scale * (wanted >= 0))[:, None]).to(self.dtype)
             _store_product(table.gradient[:vocabulary], d_logits.T, chunk, table.accumulate or index > 0)
             losses.append(loss)
-            d_x.append(d_logits @ table.working[:vocabulary])
+            d_x.append(d_logits @ matrix)
         return torch.cat(losses), torch.cat(d_x)
 
     def norm(self, x: Tensor) -> Tensor:
         # In pieces: on a CPU, one long float32 norm loses its small terms.
         return torch.stack([piece.square().sum() for piece in x.split(1 << 22)]).sum().sqrt()
 
-    def adamw(self, weight: Weight, moments: Tensor, decay: float, step: AdamW) -> None:
-        if not step.clipping > 0:
-            return
-        (first, second), (mean, variance) = step.betas, moments
-        clipping, rate, updates = float(step.clipping), float(step.rate), int(step.updates)
-        at_once = 1 << (26 if self.context.on_gpu else 18)  # on a CPU, a piece stays in cache for all these passes
-        for w, g, m, v in zip(
-            *(x.split(at_once) for x in (weight.master, weight.gradient, mean, variance)), strict=True
-        ):
-            g = g * clipping
-            m.lerp_(g, 1 - first)
-            v.mul_(second).addcmul_(g, g, value=1 - second)
-            spread = (v / (1 - second**updates)).sqrt_().add_(step.epsilon)
-            w.mul_(1 - rate * decay).addcdiv_(m, spread, value=-rate / (1 - first**updates))
-        if weight.working.dtype != weight.master.dtype:
-            weight.working.copy_(weight.master)
+    def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
+        if update.clipping > 0:
+            first, second = update.betas
+            clipping, rate, count = float(update.clipping), float(update.rate), int(update.count)
+            # On a CPU, a piece stays in cache for all these passes.
+            rows = max(1, (1 << (26 if self.context.on_gpu else 18)) // (len(mean) * mean.shape[2]))
+            pieces = (x.split(rows, dim=1) for x in (weight.master, weight.gradient, mean, variance))
+            for w, g, m, v in zip(*pieces, strict=True):
+                g = g * clipping
+                m.lerp_(g, 1 - first)
+                v.mul_(second).addcmul_(g, g, value=1 - second)
+                spread = (v / (1 - second**count)).sqrt_().add_(update.epsilon)
+                w.mul_(1 - rate * update.decay).addcdiv_(m, spread, value=-rate / (1 - first**count))
+        self.publish(weight)
 
-    def centre(self, table: Tensor, middle: Tensor, out: Tensor) -> None:
-        out.copy_(table - middle)
+    def nesterov(self, weight: Weight, momentum: Tensor, beta: float, update: Update, direction: Tensor) -> None:
+        gradient = weight.gradient * update.clipping
+        moved = gradient.add(momentum, alpha=beta)
+        if update.clipping > 0:
+            momentum.copy_(moved)
+        direction.copy_(gradient.add_(moved, alpha=beta))
+
+    def descend(self, weight: Weight, direction: Tensor, gain: float, update: Update) -> None:
+        if update.clipping > 0:
+            rate = float(update.rate)
+            weight.master.mul_(1 - rate * update.decay).add_(direction, alpha=-rate * gain)
+        self.publish(weight)
+
+    def batched_matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        out.copy_(a @ b)
+
+    def quadratic(self, a: Tensor, coefficients: Tensor) -> Tensor:
+        c0, c1, c2 = coefficients.T[..., None, None]
+        result: Tensor = c0 * torch.eye(a.shape[1], device=a.device) + c1 * a + c2 * (a @ a)
+        return result.to(self.dtype)
+
+    def publish(self, weight: Weight) -> None:
+        values = weight.master if weight.middle is None else weight.master - weight.middle
+        if weight.working.dtype != weight.master.dtype:
+            weight.working.copy_(values)
+        if weight.fp8:
+            fp8 = narrowed(values, weight.fp8.scale, FORWARD)
+            weight.fp8.rows.copy_(fp8.rows)
+            weight.fp8.flipped.copy_(fp8.flipped)

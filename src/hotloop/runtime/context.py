@@ -15,7 +15,7 @@ from hotloop.runtime.graphs import capture
 
 
 class Context:
-    """Owns a device's streams, workspace, random state and tuned plan. Inside `with`, its device and stream are current.
+    """Owns a device's streams, workspace, random state and tuned plan. `with` makes its device and stream current.
 
     With `checked`, each launch is waited for, so that a fault is reported under the name of the kernel that caused
     it. `facts` stands in for the device's own, to compile or interpret kernels for a GPU that is not there.
@@ -32,6 +32,7 @@ class Context:
         self.device = find_device(device)
         self.facts = facts or Facts.of(self.device)
         self.checked = checked
+        self.chained = self.facts.hopper  # whether a kernel may start while the one before it finishes
         self.on_gpu = self.device.type == "cuda"
         self.random = torch.tensor([seed, 0], dtype=torch.int64, device=self.device)  # Philox seed and offset
         self.plan: dict[str, str] = {}  # the name of a problem -> the name of the candidate that solves it
@@ -138,10 +139,10 @@ class Context:
         random = self.random.clone()
         rehearsed = self._rehearsed = set()
         try:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
-                with AsyncCompileMode(threads, ignore_errors=True):
-                    work()
-                    wait([threads.submit(load, kernel) for kernel in rehearsed])
+            threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+            with threads, AsyncCompileMode(threads, ignore_errors=True):
+                work()
+                wait([threads.submit(load, kernel) for kernel in rehearsed])
         finally:
             self._rehearsed = None
             self.random.copy_(random)

@@ -1,6 +1,7 @@
 """Choosing a device, and the facts about it that launch grids and tiles are sized from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ class Facts:
     def of(cls, device: torch.device) -> "Facts":
         if device.type == "cpu":
             return cls("CPU")
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return cls(gpu.name)
         return cls(gpu.name, 10 * gpu.major + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

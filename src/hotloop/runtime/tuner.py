@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,7 @@ class Problem(Protocol):
     def name(self) -> str:
         """Spells out everything that the choice depends on: shape, layout, types and epilogue."""
 
-    def candidates(self, facts: Facts) -> list[str]: ...
+    def candidates(self, facts: Facts) -> Iterable[str]: ...
 
     def trial(self, context: Context) -> Trial: ...
 
@@ -55,10 +55,11 @@ class Tuner:
     def timings(self) -> dict[str, dict[str, float]]:
         """Microseconds by problem and candidate, as cached on disk."""
         try:
-            return dict(json.loads(self.path.read_text()))
+            cached = json.loads(self.path.read_text())
+            return {problem: {name: float(times[name]) for name in times} for problem, times in cached.items() if times}
         except FileNotFoundError:
             return {}
-        except ValueError:
+        except (ValueError, TypeError, AttributeError):
             log.warning("%s is damaged, and will be measured again.", self.path)
             return {}
 
@@ -104,13 +105,18 @@ class Tuner:
         return time_in_turns(runs)
 
 
-def time_in_turns(runs: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+def time_in_turns(runs: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
     """The median microseconds of each run.
 
     Graphs keep Python's launch cost out of the figures, and taking turns gives all runs the same clock speeds.
     """
     repeats = 3
-    graphs = {name: capture(lambda run=run: [run() for _ in range(repeats)]) for name, run in runs.items()}
+
+    def repeat(run: Callable[[], object]) -> None:
+        for _ in range(repeats):
+            run()
+
+    graphs = {name: capture(partial(repeat, run)) for name, run in runs.items()}
     spans: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, graph in graphs.items():

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,13 @@ import torch
 from hotloop.data.batches import validation_batches
 from hotloop.errors import UserError
 from hotloop.model.parameters import Parameters, count_parameters
-from hotloop.ops.choice import choose_ops, choose_precision
+from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
 from hotloop.runtime.context import Context
 from hotloop.training.folder import RunFolder, check_usable
 from hotloop.training.memory import micro_batch_rows
 from hotloop.training.optimizer import Optimizer
 from hotloop.training.options import Options
+from hotloop.training.profile import profile
 from hotloop.training.progress import Progress
 from hotloop.training.recipe import Data, Paths, Recipe, resolve
 from hotloop.training.step import Outcome, Step
@@ -46,6 +47,7 @@ class Run:
     loss: float  # of the last step
     saved_step: int  # whose weights `out` holds
     val_loss: float | None  # of those weights
+    profile: str | None = None  # the table, if it was asked for
 
     def __str__(self) -> str:
         best = "" if self.val_loss is None else f", which have the best validation loss, {self.val_loss:.4f}"
@@ -53,7 +55,7 @@ class Run:
             f"Trained {self.steps:,} steps ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
             f"at {self.tokens / self.seconds:,.0f} tokens/s. The last loss was {self.loss:.4f}.\n"
             f"{self.out} holds the weights of step {self.saved_step:,}{best}."
-        )
+        ) + (f"\n\n{self.profile}" if self.profile else "")
 
 
 def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
@@ -70,7 +72,8 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
                 RunFolder(path, recipe, loaded.tokenizer) as folder,
                 closing(Progress(recipe, context.facts)) as progress,
             ):
-                return _Loop(recipe, loaded, step, folder, progress).run()
+                run = _Loop(recipe, loaded, step, folder, progress).run()
+            return replace(run, profile=profile(step, recipe.batch(loaded.training, 1))) if chosen.profile else run
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower --micro-batch-tokens, or use a smaller model.") from error
     except OSError as error:
@@ -93,6 +96,10 @@ def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data
     model = recipe.model
     ops = choose_ops(context, dtype, model.width, model.heads, options.backend)
     micro_batch_tokens = model.context * micro_batch_rows(recipe, ops, options.micro_batch_tokens)
+    if fp8 := options.precision == "fp8":
+        check_fp8(ops, model.width // model.heads, [micro_batch_tokens, recipe.batch_tokens])
+    muon = recipe.muon_lr is not None
+    rates = f"Muon at {recipe.muon_lr:.2g} and " if muon else ""
     held_out = f"{len(data.validation):,} for validation" if data.validation else "no validation"
     count = count_parameters(model)
     size = f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
@@ -101,12 +108,13 @@ def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data
         f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}\n"
         f"Data: {len(data.training):,} tokens for training, {held_out}\n"
         f"Run: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, {micro_batch_tokens:,} at a time, "
-        f"at a peak rate of {recipe.lr:.2g}\n"
-        f"Device: {context.facts.name}, {str(dtype).removeprefix('torch.')}, {ops.name}"
+        f"with {rates}AdamW at {recipe.lr:.2g}\n"
+        f"Device: {context.facts.name}, {'fp8' if fp8 else 'bf16' if dtype == torch.bfloat16 else 'fp32'}, {ops.name}"
     )
-    parameters = Parameters(model, ops)
+    parameters = Parameters(model, ops, fp8)
     parameters.initialise(recipe.seed)
-    return Step(Optimizer(parameters, recipe.weight_decay, recipe.clip), recipe.batch_tokens, micro_batch_tokens)
+    optimizer = Optimizer(parameters, recipe.weight_decay, recipe.clip, muon)
+    return Step(optimizer, recipe.batch_tokens, micro_batch_tokens)
 
 
 @contextmanager
@@ -143,8 +151,9 @@ class _Loop:
         queued: tuple[int, int, float, Outcome] | None = None
         with _interrupts_deferred() as interrupted:
             for number in range(1, recipe.steps + 1):
-                batch, rate = recipe.batch(self.data.training, number), recipe.lr * recipe.rate_factor(number)
-                earlier, queued = queued, (number, batch.count, rate, self.step.train(batch, rate))
+                batch, factor = recipe.batch(self.data.training, number), recipe.rate_factor(number)
+                outcome = self.step.train(batch, recipe.lr * factor, (recipe.muon_lr or 0) * factor)
+                earlier, queued = queued, (number, batch.count, recipe.lr * factor, outcome)
                 if earlier:
                     self._record(*earlier, pause=False)
                 stopping = interrupted.is_set()
@@ -182,11 +191,14 @@ class _Loop:
             "tokens": self.last["tokens"] + count,
             "seconds": round(time.perf_counter() - self.began, 6),
         }
+        skipped = "a value outgrew its FP8 scale" if outcome.overflowed else None
+        if skipped := skipped or (None if math.isfinite(norm) else "its gradient is not finite"):
+            self.last["skipped"] = True
         if pause:
             self._validate_and_save(number, healthy=math.isfinite(norm))
         self.folder.log(self.last)
         self.progress.show(self.last)
-        self._watch(number, norm)
+        self._watch(number, norm, skipped)
 
     def _validate_and_save(self, number: int, healthy: bool) -> None:
         context, parameters = self.recipe.model.context, self.step.optimizer.parameters
@@ -202,15 +214,13 @@ class _Loop:
         plan = {"micro_batch_tokens": self.step.micro_batch_tokens, "plan": dict(self.step.ops.context.plan)}
         self.folder.save(parameters, number, self.last.get("val_loss"), plan)
 
-    def _watch(self, number: int, norm: float) -> None:
-        if math.isfinite(norm):
+    def _watch(self, number: int, norm: float, skipped: str | None) -> None:
+        if not skipped:
             if norm > _SPIKE * self.usual_norm:
                 self.progress.note(f"step {number}: the gradient norm jumped to {norm:.3g}", logging.WARNING)
             self.skipped_in_a_row, self.usual_norm = 0, 0.9 * min(self.usual_norm, _SPIKE * norm) + 0.1 * norm
             return
-        self.progress.note(f"step {number}: skipped, because its gradient is not finite", logging.WARNING)
+        self.progress.note(f"step {number}: skipped, because {skipped}", logging.WARNING)
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"Training diverged: {self.skipped_in_a_row} gradients in a row were not finite. Lower --lr."
-            )
+            raise UserError(f"Training diverged: {self.skipped_in_a_row} steps in a row were skipped. Lower --lr.")

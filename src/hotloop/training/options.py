@@ -30,7 +30,7 @@ class Options:
     """None leaves a choice to hotloop, which prints what it chose."""
 
     size: str | None = _option("model", str, "default: 124m from 100 MB of data on, tiny below", choices=tuple(SIZES))
-    layers: int | None = _count("model", "overrides the size's")
+    layers: int | None = _option("model", int, "overrides the size's", least=1, below=1024)
     heads: int | None = _count("model", "overrides the size's")
     width: int | None = _count("model", "overrides the size's")
     context: int | None = _count("model", "tokens that the model sees at once; default: 1024, and 256 for tiny")
@@ -47,7 +47,9 @@ class Options:
     epochs: float | None = _option("training", float, "passes over the data, instead of --steps", above=0)
     batch_tokens: int | None = _count("training", "tokens in one step; default: 4096 to 524288, by the data's size")
     micro_batch_tokens: int | None = _count("training", "tokens in one pass; default: what fits in memory")
-    lr: float | None = _option("training", float, "AdamW's peak rate; default: 6e-4 * 768 / width", least=0)
+    optimizer: str = _option("training", str, "default: adamw", "adamw", choices=("adamw", "muon"))
+    lr: float | None = _option("training", float, "AdamW's peak rate; default: by the width and optimizer", least=0)
+    muon_lr: float | None = _option("training", float, "Muon's peak rate; default: 0.01", least=0)
     warmup_steps: int | None = _option("training", int, "default: 5%% of the steps, at most 700", least=0)
     weight_decay: float = _option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
     clip: float = _option("training", float, "the largest gradient norm; default: 1", 1.0, above=0)
@@ -70,12 +72,15 @@ class Options:
     graph: bool = _option(
         "device", bool, "run a step as one CUDA graph; without, each kernel is checked; default: on", True
     )
+    profile: bool = _option("device", bool, "after the run, show where a step's time goes", False)
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
             if (value is not None or option.default is not None) and (wanted := _unmet(value, option.metadata)):
                 raise UserError(f"{flag(option.name)} must be {wanted}, not {value!r}.")
+        if self.muon_lr is not None and self.optimizer != "muon":
+            raise UserError("--muon-lr has no effect on AdamW. Add --optimizer muon, or use --lr.")
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
 

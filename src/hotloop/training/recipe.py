@@ -34,6 +34,7 @@ class Recipe:
     rows: int  # windows of `model.context` tokens in a step
     windows: int  # in the whole run. With --epochs, the last step may be short
     lr: float
+    muon_lr: float | None  # None if AdamW updates the matrices too
     warmup_steps: int
     weight_decay: float
     clip: float
@@ -86,6 +87,11 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
     return _schedule(model, training, options), Data(tokenizer, training, validation)
 
 
+def _usual_rate(model: ModelConfig, muon: bool) -> float:
+    """AdamW's. Beside Muon it moves only the tables and vectors, which bear more."""
+    return (3e-3 if muon else 6e-4) * 768 / max(model.width, 768 if muon else 256)
+
+
 def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
     per_epoch = windows_per_epoch(training, model.context)
     usual_windows = min(8 * per_epoch, -(-20 * count_parameters(model) // model.context))
@@ -101,13 +107,14 @@ def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
         windows = options.steps * rows
     else:
         windows = math.ceil(options.epochs * per_epoch) if options.epochs else usual_windows
-    steps = -(-windows // rows)
+    steps, muon = -(-windows // rows), options.optimizer == "muon"
     return Recipe(
         model,
         steps,
         rows,
         windows,
-        lr=6e-4 * 768 / max(model.width, 128) if options.lr is None else options.lr,
+        lr=_usual_rate(model, muon) if options.lr is None else options.lr,
+        muon_lr=(0.01 if options.muon_lr is None else options.muon_lr) if muon else None,
         warmup_steps=min(-(-steps // 20), 700) if options.warmup_steps is None else options.warmup_steps,
         weight_decay=options.weight_decay,
         clip=options.clip,

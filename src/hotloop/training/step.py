@@ -12,8 +12,12 @@ from torch import Tensor
 from hotloop.data.batches import Batch
 from hotloop.errors import DeviceError
 from hotloop.model.gpt2 import GPT2, Dropouts
+from hotloop.model.scales import Scales
+from hotloop.runtime.fp8 import FACTOR
 from hotloop.runtime.random import Dropout
 from hotloop.training.optimizer import Optimizer
+
+_MOST_SETTLING_PASSES = 12
 
 
 class Outcome:
@@ -30,8 +34,14 @@ class Outcome:
                 self._arrived.synchronize()
             except torch.AcceleratorError as error:
                 raise DeviceError(f"A step failed. Run with --no-graph to learn in which op. {error}") from error
-        loss, norm = self._figures.tolist()
+        loss, norm = self._figures[:2].tolist()
         return loss, norm
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the update was skipped because a value outgrew its FP8 scale."""
+        self.read()
+        return bool(self._figures[2])
 
 
 class Step:
@@ -44,12 +54,13 @@ class Step:
         self._overwriting, self._accumulating = (
             GPT2(self.ops, self.config, parameters.weights(accumulate)) for accumulate in (False, True)
         )
+        self._scoring = GPT2(self.ops, self.config, parameters.weights(training=False))
         self._batch = torch.zeros(3, batch_tokens, dtype=torch.int32, device=self.ops.context.device)
-        self._controls = parameters.master.new_zeros(2)  # 1 / the step's count of targets, and the rate
-        self._figures = parameters.master.new_zeros(2)
+        self._controls = parameters.master.new_zeros(4)  # see `_launch`
+        self._figures = parameters.master.new_zeros(3)
         self._summed_loss = parameters.master.new_zeros((), dtype=torch.float64)
         self._run_training, self._run_scoring = self.ops.prepare(self._train, self._score)
-        optimizer.updates.zero_()  # PyTorch counts them, so preparing did
+        self._scales_unknown = parameters.scales is not None
 
     def _dropouts(self, states: Tensor | None, first_token: int) -> Dropouts:
         if states is None:
@@ -58,28 +69,48 @@ class Step:
 
     def _train(self) -> None:
         # Each loss is divided by the count of the whole step, so the micro-batch does not change the result.
-        scale, rate = self._controls
+        scale, *controls = self._controls
         states = self.ops.context.reserve(self._overwriting.dropout_places) if self.config.dropout else None
         losses = []
         for first in range(0, self._batch.shape[1], self.micro_batch_tokens):
             tokens, positions, targets = self._batch[:, first : first + self.micro_batch_tokens]
             model = self._accumulating if first else self._overwriting
             losses.append(model.backpropagate(tokens, positions, targets, scale, self._dropouts(states, first)).sum())
-        norm = self.optimizer.update(rate)
-        torch.stack([sum(losses[1:], losses[0]) * scale, norm], out=self._figures)
+        norm, scales = self.optimizer.update(*controls), self.optimizer.parameters.scales
+        self._figures[:2] = torch.stack([sum(losses[1:], losses[0]) * scale, norm])
+        if scales:
+            self._figures[2] = scales.overflowed
 
     def _score(self) -> None:
         tokens, positions, targets = self._batch[:, : self.micro_batch_tokens]
-        self._summed_loss += self._overwriting.losses(tokens, positions, targets).sum(dtype=torch.float64)
+        self._summed_loss += self._scoring.losses(tokens, positions, targets).sum(dtype=torch.float64)
 
     def _send(self, values: Tensor, target: Tensor) -> None:
         """From pinned memory the copy is only queued, so the host goes on to load the next batch."""
         target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
 
-    def train(self, batch: Batch, rate: float) -> Outcome:
+    def _launch(self, batch: Batch, rate: float, muon_rate: float, enabled: bool) -> None:
+        controls = torch.tensor([1 / max(batch.count, 1), rate, muon_rate, enabled], dtype=self._controls.dtype)
         self._send(torch.from_numpy(batch.array), self._batch)
-        self._send(torch.tensor([1 / max(batch.count, 1), rate], dtype=self._controls.dtype), self._controls)
+        self._send(controls, self._controls)
         self._run_training()
+
+    def _find_scales(self, scales: Scales, batch: Batch) -> None:
+        """Runs the first batch without updating until FP8's factors settle. Each pass gets a few more of them right."""
+        random = self.ops.context.random.clone()
+        scales.reset()
+        for _ in range(_MOST_SETTLING_PASSES):
+            before = scales.table[..., FACTOR].clone()
+            self._launch(batch, 0.0, 0.0, enabled=False)
+            self.ops.context.random.copy_(random)
+            if ((scales.table[..., FACTOR] / before).log2().abs() <= 1).all():
+                break
+
+    def train(self, batch: Batch, rate: float, muon_rate: float = 0.0) -> Outcome:
+        if self._scales_unknown and (scales := self.optimizer.parameters.scales):
+            self._find_scales(scales, batch)
+            self._scales_unknown = False
+        self._launch(batch, rate, muon_rate, enabled=True)
         return Outcome(self._figures)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:

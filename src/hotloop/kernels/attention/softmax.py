@@ -7,23 +7,28 @@ import triton.language as tl
 
 from hotloop.kernels.attention.spans import HIDDEN
 
-LOG2_E = tl.constexpr(math.log2(math.e))
+_LOG2_E = tl.constexpr(math.log2(math.e))
 NO_MAXIMUM = tl.constexpr(HIDDEN.value / 1024)  # far above a hidden score, which therefore weighs nothing
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, scale: float) -> tuple[tl.tensor, ...]:
+def in_bits(scores: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return scores * (SIZE**-0.5 * _LOG2_E)
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Takes in a tile, given each row's maximum and sum so far.
 
     Returns its weights relative to the new maximum, the factor that brings earlier sums in line, and the new pair.
     """
-    new_top = tl.maximum(top, tl.max(scores, 1) * (scale * LOG2_E))
-    weights = tl.exp2(scores * (scale * LOG2_E) - new_top[:, None])
+    new_top = tl.maximum(top, in_bits(tl.max(scores, 1), SIZE))
+    weights = tl.exp2(in_bits(scores, SIZE) - new_top[:, None])
     shrink = tl.exp2(top - new_top)
     return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
 
 
 @triton.jit
-def weights_again(scores: tl.tensor, log_sums: tl.tensor, scale: float) -> tl.tensor:
+def weights_again(scores: tl.tensor, log_sums: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The finished weights, from the log2 of each denominator that forward left."""
-    return tl.exp2(scores * (scale * LOG2_E) - log_sums)
+    return tl.exp2(in_bits(scores, SIZE) - log_sums)

@@ -2,11 +2,11 @@
 
 An epilogue is an elementwise function, passed to whichever kernel computes the product:
 
-    function(product, extra, rows, columns, inside, arguments) -> (result, second result)
+    function(product, extra, at, arguments) -> (result, second result)
 
-`product` is a float32 tile. `rows` (R, 1) and `columns` (1, C) are its indices, and `inside` says for each of the two
-which indices exist. `extra` is the same tile of another matrix, for epilogues that read one. Beside each function
-stands the same in PyTorch, against which the tuner checks every candidate.
+`product` is a float32 tile, and `at` says where: (matrix in the stack, rows (R, 1), columns (1, C), m, n). `extra` is
+the same tile of another matrix, for epilogues that read one. Beside each function stands the same in PyTorch, against
+which the tuner checks every candidate.
 """
 
 import math
@@ -20,7 +20,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from hotloop.kernels.chain import INTERPRETED
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(2 / math.pi))
@@ -28,20 +29,36 @@ _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
 
 Tile: TypeAlias = tl.tensor
-Pair: TypeAlias = tl.tuple
 
 
 @dataclass(frozen=True)
 class Epilogue:
     name: str
     function: Any
-    twin: Callable[..., tuple[Tensor, ...]]  # (product's rows, the same rows of extra, their indices, *arguments)
+    twin: Callable[..., tuple[Tensor, ...]]  # (some rows of the products, the same of extra, their indices, *arguments)
     extra: Literal["read", "written"] | None = None  # what happens to a second matrix of the result's shape
     sum_axis: int | None = None  # partial sums of the result along this axis are returned too
+    shifted: bool = False  # the first argument has a number for each row, which the kernel subtracts from the product
 
 
 @triton.jit
-def _plain(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
+def _by_row(vector: tl.tensor, at: tl.tuple) -> Tile:
+    return tl.load(vector + at[1], at[1] < at[3], 0)
+
+
+@triton.jit
+def _biased(product: Tile, bias: tl.tensor, at: tl.tuple) -> Tile:
+    if bias is not None:
+        product += tl.load(bias + at[2], at[2] < at[4], 0.0).to(tl.float32)
+    return product
+
+
+def _biased_twin(product: Tensor, bias: Tensor | None) -> Tensor:
+    return product if bias is None else product + bias
+
+
+@triton.jit
+def _plain(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     return product, product
 
 
@@ -49,31 +66,33 @@ PLAIN = Epilogue("plain", _plain, lambda product, extra, rows: (product,))
 
 
 @triton.jit
-def _add(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
-    return product + extra.to(tl.float32), product
-
-
-ADD = Epilogue("add", _add, lambda product, extra, rows: (product + extra,), extra="read")
-
-
-@triton.jit
-def _biased(product: Tile, bias: tl.tensor, columns: Tile, inside: Pair) -> Tile:
-    if bias is not None:
-        product += tl.load(bias + columns, inside[1], 0.0).to(tl.float32)
-    return product
-
-
-@triton.jit
-def _bias(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
-    return _biased(product, arguments[0], columns, inside), product
+def _bias(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    return _biased(product, arguments[0], at), product
 
 
 BIAS = Epilogue("bias", _bias, lambda product, extra, rows, bias: (product + bias,))
 
 
 @triton.jit
+def _residual(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    return _biased(product, arguments[0], at) + extra.to(tl.float32), product
+
+
+RESIDUAL = Epilogue("residual", _residual, lambda product, extra, rows, b: (_biased_twin(product, b) + extra,), "read")
+
+
+@triton.jit
+def _accumulate(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    return product + extra, product
+
+
+# Its extra matrix is the result itself.
+ACCUMULATE = Epilogue("accumulate", _accumulate, lambda product, extra, rows: (product + extra,), "read")
+
+
+@triton.jit
 def _tanh(x: Tile) -> Tile:
-    if _INTERPRETED:
+    if INTERPRETED:
         y = 2 * tl.sigmoid(2 * x) - 1
     else:  # one instruction, and four times as exact as bfloat16
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -82,8 +101,8 @@ def _tanh(x: Tile) -> Tile:
 
 # GELU returns its slope too. That shares the tanh, and leaves backward one multiplication.
 @triton.jit
-def _gelu_tanh(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
-    x = _biased(product, arguments[0], columns, inside)
+def _gelu_tanh(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    x = _biased(product, arguments[0], at)
     square = x * x
     gate = 0.5 + 0.5 * _tanh(x * (_GELU_LINEAR + _GELU_CUBIC * square))
     y = x * gate
@@ -91,27 +110,27 @@ def _gelu_tanh(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pa
 
 
 @triton.jit
-def _gelu_exact(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
-    x = _biased(product, arguments[0], columns, inside)
+def _gelu_exact(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    x = _biased(product, arguments[0], at)
     gate = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
     return x * gate, gate + x * _NORMAL_PEAK * tl.exp2(x * x * (-0.5 * _LOG2_E))
 
 
 def _gelu_twin(approximate: str) -> Callable[..., tuple[Tensor, ...]]:
     def twin(product: Tensor, extra: Tensor, rows: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
-        x = product if bias is None else product + bias
+        x = _biased_twin(product, bias)
         slope = torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=approximate)
         return F.gelu(x, approximate=approximate), slope
 
     return twin
 
 
-GELU_TANH = Epilogue("gelu_tanh", _gelu_tanh, _gelu_twin("tanh"), extra="written")
-GELU_EXACT = Epilogue("gelu_exact", _gelu_exact, _gelu_twin("none"), extra="written")
+GELU_TANH = Epilogue("gelu_tanh", _gelu_tanh, _gelu_twin("tanh"), "written")
+GELU_EXACT = Epilogue("gelu_exact", _gelu_exact, _gelu_twin("none"), "written")
 
 
 @triton.jit
-def _times_slope(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
+def _times_slope(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     return product * extra.to(tl.float32), product
 
 
@@ -120,19 +139,40 @@ TIMES_SLOPE = Epilogue("slope", _times_slope, lambda product, extra, rows: (prod
 
 
 @triton.jit
-def _odds(product: Tile, extra: Tile, rows: Tile, columns: Tile, inside: Pair, arguments: tl.tuple) -> Pair:
-    """exp(logit - the target's logit), and zero at the target and in the vocabulary's padding. See `loss.py`."""
-    target_logits, targets, vocabulary = arguments
-    odds = tl.exp2(product * _LOG2_E - tl.load(target_logits + rows, inside[0], 0.0) * _LOG2_E)
-    return tl.where((columns < vocabulary) & (columns != tl.load(targets + rows, inside[0], 0)), odds, 0.0), product
+def _odds(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    """exp(logit - the row's shift). Zero in the vocabulary's padding, and zero or a given value at the target."""
+    _, targets, vocabulary, at_targets = arguments
+    odds = tl.where(at[2] < vocabulary, tl.exp2(product * _LOG2_E), 0.0)
+    return tl.where(
+        at[2] == _by_row(targets, at), 0.0 if at_targets is None else _by_row(at_targets, at), odds
+    ), product
 
 
 def _odds_twin(
-    product: Tensor, extra: None, rows: Tensor, target_logits: Tensor, targets: Tensor, vocabulary: int
+    product: Tensor, extra: None, rows: Tensor, shifts: Tensor, targets: Tensor, vocabulary: int, given: Tensor | None
 ) -> tuple[Tensor, ...]:
-    columns = torch.arange(product.shape[1], device=product.device)
-    rivals = (columns < vocabulary) & (columns != targets[rows, None])
-    return ((product - target_logits[rows, None]).exp() * rivals,)
+    columns = torch.arange(product.shape[-1], device=product.device)
+    odds = (product - shifts[rows, None]).exp() * (columns < vocabulary)
+    return (torch.where(columns == targets[rows, None], 0.0 if given is None else given[rows, None], odds),)
 
 
-ODDS = Epilogue("odds", _odds, _odds_twin, sum_axis=1)
+# See `loss.py` for both.
+ODDS = Epilogue("odds", _odds, _odds_twin, sum_axis=1, shifted=True)
+LOGIT_GRADIENT = Epilogue("logit_gradient", _odds, _odds_twin, shifted=True)
+
+
+@triton.jit
+def _quadratic(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    """For the product A @ A: c0 I + c1 A + c2 A @ A, with three coefficients for each matrix."""
+    c = arguments[0] + 3 * at[0]
+    return tl.where(at[1] == at[2], tl.load(c), 0.0) + tl.load(c + 1) * extra.to(tl.float32) + tl.load(
+        c + 2
+    ) * product, product
+
+
+def _quadratic_twin(product: Tensor, extra: Tensor, rows: Tensor, coefficients: Tensor) -> tuple[Tensor, ...]:
+    c0, c1, c2 = coefficients.T[..., None, None]
+    return (c0 * (rows[:, None] == torch.arange(product.shape[-1], device=rows.device)) + c1 * extra + c2 * product,)
+
+
+QUADRATIC = Epilogue("quadratic", _quadratic, _quadratic_twin, "read")

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from hotloop.ops.fused import FusedOps
 from hotloop.runtime.context import Context
-from kernels import cases
+from kernel_checks import cases
 
 
 class AbsentDriver:
@@ -57,12 +57,17 @@ class Compiling(Context):
 def main(gpu, only=""):
     facts = getattr(cases, gpu)
     triton.runtime.driver.set_active(AbsentDriver(facts.capability))
-    torch.mm = torch.addmm = lambda *args, **options: None  # cuBLAS is not under test
+    torch.mm = torch.addmm = torch.bmm = torch._scaled_mm = lambda *args, **options: None  # cuBLAS is not under test
     context = Compiling("cpu", facts=facts)
-    for context.label, case in cases.SMALL.items():
-        if re.search(only, context.label):
-            case(cases.Maker(FusedOps(context)))
+    tables = {False: cases.SMALL, True: cases.SMALL_FP8 if facts.capability >= 89 else {}}
+    for fp8, table in tables.items():
+        for name, case in table.items():
+            context.label = f"fp8 {name}" if fp8 else name
+            if re.search(only, context.label):
+                case(cases.Maker(FusedOps(context), fp8))
     for product in cases.products(2048, 256, 5001):
+        if product.fp8 and not tables[True]:
+            continue
         trial = product.trial(context)
         for candidate in product.candidates(facts):
             context.label = f"{product.name}: {candidate}"

@@ -8,12 +8,12 @@ import torch
 pytest.importorskip("triton")
 
 from hotloop.kernels.attention import launch as attention
-from hotloop.kernels.gemm import matmul
-from hotloop.kernels.gemm.portable import Portable
+from hotloop.kernels.gemm import product as products
+from hotloop.ops import fused
 from hotloop.ops.fused import FusedOps
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
-from kernels import cases, interpreter
+from kernel_checks import cases, interpreter
 
 ON_GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about the overflows that are under test
@@ -26,17 +26,16 @@ def context(request, monkeypatch):
         facts = Context().facts
         if request.param == "copy engine" and not facts.hopper:
             pytest.skip("needs Hopper")
-        facts = replace(facts, capability=80) if request.param == "pointers" else facts
+        facts = replace(facts, capability=89) if request.param == "pointers" else facts
     else:
         facts = replace(cases.H100 if request.param == "copy engine" else cases.RTX_4090, multiprocessors=3)
         interpreter.mend(monkeypatch)
         monkeypatch.setattr(attention, "suits_hopper", lambda *_: False)  # Gluon does not run in the interpreter
-        every = matmul._candidates  # nor does cuBLAS
+        every = products.candidates  # nor does cuBLAS
         monkeypatch.setattr(
-            matmul,
-            "_candidates",
-            lambda *key: {name: c for name, c in every(*key).items() if isinstance(c.tiling, Portable)},
+            products, "candidates", lambda *key: {n: c for n, c in every(*key).items() if "triton" in n}
         )
+        monkeypatch.setattr(fused, "SMALL_BATCH", 100)
     with cases.Poisoned(facts=facts) as context:
         yield context
 
@@ -45,12 +44,11 @@ def error(values, exact):
     return ((values.double() - exact).norm() / exact.norm().clamp(min=1e-30)).item()
 
 
-def assert_matches_twin(case, context):
+def assert_matches_twin(case, context, fp8=False):
     """The kernels may be twice as far from float64 as PyTorch is in the same types, or than one rounding."""
-    made = case(cases.Maker(FusedOps(context)))
-    context.join()
-    twin = case(cases.Maker(TwinOps(context, torch.bfloat16)))
-    exact = case(cases.Maker(TwinOps(context, torch.float64)))
+    made = cases.run(case, FusedOps(context), fp8)
+    twin = cases.run(case, TwinOps(context, torch.bfloat16), fp8)
+    exact = cases.run(case, TwinOps(context, torch.float64), False)
     for name, values in made.items():
         assert values.dtype == twin[name].dtype
         allowed = 2 * max(
@@ -70,8 +68,19 @@ def test_large(name, context):
     assert_matches_twin(cases.LARGE[name], context)
 
 
+@pytest.mark.parametrize("name", cases.SMALL_FP8)
+def test_small_fp8(name, context):
+    assert_matches_twin(cases.SMALL_FP8[name], context, fp8=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", cases.LARGE_FP8)
+def test_large_fp8(name, context):
+    assert_matches_twin(cases.LARGE_FP8[name], context, fp8=True)
+
+
 @pytest.mark.parametrize(
-    "product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(150, 72, 300), ids=lambda p: p.name
+    "product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(144, 48, 300), ids=lambda p: p.name
 )
 def test_every_candidate(product, context):
     trial = product.trial(context)

@@ -1,0 +1,141 @@
+"""A matrix product as a problem for the tuner: its name, its candidates, and how to try one on scratch buffers."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotloop.kernels.gemm.call import Call
+from hotloop.kernels.gemm.candidates import Cublas, Kernel, candidates
+from hotloop.kernels.gemm.epilogues import ACCUMULATE, Epilogue
+from hotloop.runtime.context import Context
+from hotloop.runtime.device import Facts
+from hotloop.runtime.fp8 import FACTOR, INVERSE, PEAK
+from hotloop.runtime.tuner import Trial
+
+
+@dataclass(frozen=True)
+class Blank:
+    """Stands for a tensor among an epilogue's arguments."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Product:
+    """Everything about a call that the best candidate for it depends on."""
+
+    shape: tuple[int, int, int]  # m, n, k
+    transposed: tuple[bool, bool]
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None]  # of a, b and the result, if that is stored
+    epilogue: Epilogue
+    arguments: tuple[Any, ...] = ()
+    count: int = 1
+
+    @classmethod
+    def of(cls, call: Call) -> "Product":
+        count, m, k = call.a.shape
+        dtypes = (call.a.dtype, call.b.dtype, None if call.out is None else call.out.dtype)
+        blanks = tuple(Blank(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in call.arguments)
+        return cls((m, call.b.shape[2], k), call.transposed, dtypes, call.epilogue, blanks, count)
+
+    @property
+    def name(self) -> str:
+        shape = "x".join(map(str, (self.count, *self.shape)))
+        layout = "".join("nt"[flag] for flag in self.transposed)
+        return f"{shape} {layout} {' '.join(map(str, self.dtypes)).replace('torch.', '')} {self.epilogue.name}"
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtypes[0].itemsize == 1
+
+    def candidates(self, facts: Facts) -> dict[str, Cublas | Kernel]:
+        return candidates(facts, self.shape, self.fp8, self.dtypes[2], self.epilogue)
+
+    def _scratch(self, context: Context) -> Call:
+        (m, n, k), (a_type, b_type, out_type) = self.shape, self.dtypes
+        generator = torch.Generator(context.device).manual_seed(0)
+
+        def noise(shape: tuple[int, ...], dtype: torch.dtype, deviation: float = 1.0) -> Tensor:
+            if not dtype.is_floating_point:
+                return context.empty(*shape, dtype=dtype).random_(n, generator=generator)
+            drawn = context.empty(*shape, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype)
+            return drawn.normal_(std=deviation, generator=generator).to(dtype)
+
+        def operand(rows: int, columns: int, dtype: torch.dtype, transposed: bool) -> Tensor:
+            shape = (self.count, columns, rows) if transposed else (self.count, rows, columns)
+            stored = noise(shape, dtype, k**-0.25 * (4 if self.fp8 else 1))
+            return stored.mT if transposed else stored
+
+        def scale(dtype: torch.dtype | None) -> Tensor | None:
+            return torch.tensor([0.25, 4, 0, 0], device=context.device) if dtype and dtype.itemsize == 1 else None
+
+        a, b = operand(m, k, a_type, self.transposed[0]), operand(k, n, b_type, self.transposed[1])
+        out = None if out_type is None else context.empty(self.count, m, n, dtype=out_type)
+        flipped = None if scale(out_type) is None or out is None else context.empty(self.count, n, m, dtype=out.dtype)
+        extra = (
+            noise((self.count, m, n), torch.bfloat16)
+            if self.epilogue.extra and self.epilogue is not ACCUMULATE
+            else None
+        )
+        arguments = tuple(noise(x.shape, x.dtype) if isinstance(x, Blank) else x for x in self.arguments)
+        scales = (scale(a_type), scale(b_type), scale(out_type))
+        return Call(a, b, out, self.epilogue, arguments, out if self.epilogue is ACCUMULATE else extra, flipped, scales)
+
+    def trial(self, context: Context) -> Trial:
+        call, m = self._scratch(context), self.shape[0]
+        rows = torch.arange(m - 1, -1, -61 if m > 1024 else -1, device=context.device)  # some from every tile
+
+        def run(candidate: str) -> Tensor | None:
+            return self.candidates(context.facts)[candidate].run(context, call)
+
+        def sample(x: Tensor) -> Tensor:
+            return (
+                x.view(torch.uint8)[:, rows].view(x.dtype).float()
+                if x.stride(2) == x.itemsize == 1
+                else x[:, rows].float()
+            )
+
+        @cache
+        def product() -> Tensor:
+            return sample(call.a) @ call.b.float() / (16 if self.fp8 else 1)
+
+        def is_right(candidate: str) -> bool:
+            written = call.extra if self.epilogue.extra == "written" else None
+            for x in call.out, call.flipped, written:
+                if x is not None:
+                    x.fill_(3.0 if self.epilogue is ACCUMULATE else torch.nan)
+            given = sample(call.extra) if call.extra is not None else None
+            wanted, *second = self.epilogue.twin(product(), given, rows, *call.arguments)
+            sums = run(candidate)
+
+            checks: list[tuple[Any, Any, torch.dtype]] = (
+                [] if written is None else [(sample(written), second[0], written.dtype)]
+            )
+            if call.out is not None:
+                scale = call.scales[2]
+                unscale = 1.0 if scale is None else scale[INVERSE]
+                checks.append((sample(call.out) * unscale, wanted, call.out.dtype))
+                if scale is not None and call.flipped is not None:
+                    same = torch.equal(call.out.view(torch.uint8), call.flipped.view(torch.uint8).mT)
+                    if (
+                        not same
+                        or not 0.9 * wanted.abs().max() < scale[PEAK] < torch.finfo(call.out.dtype).max / scale[FACTOR]
+                    ):
+                        return False
+                if sums is not None and self.epilogue.sum_axis == 0:
+                    summed = sum(x.float().sum(0) for x in call.out[0].split(4096))
+                    checks.append((sums.sum(0), summed * unscale, call.out.dtype))
+            if sums is not None and self.epilogue.sum_axis == 1:
+                checks.append((sums.sum(0)[rows], wanted[0].sum(1), torch.bfloat16))
+            return all(self._close(*check) for check in checks)
+
+        return Trial(run, is_right)
+
+    def _close(self, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+        """Within twice the worst rounding to `dtype`, of that value and of a typical one. FP8's sums are coarser."""
+        step = max(torch.finfo(dtype).eps, 2**-5 if self.fp8 else 2**-7)
+        return bool(((got - wanted).abs() <= step * (wanted.abs() + 2 * wanted.abs().mean())).all())

@@ -1,0 +1,275 @@
+"""One table of kernel cases, for three runners: Triton's interpreter, a compile-only pass, and a real GPU.
+
+A case draws its inputs from a `Maker`, calls some ops and returns what they made. Run on the kernels and on the twin,
+it draws the same values.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from hotloop.kernels.gemm import epilogues
+from hotloop.kernels.gemm.product import Blank, Product
+from hotloop.ops.protocol import Affine, Stream, Update, Weight
+from hotloop.runtime.context import Context
+from hotloop.runtime.device import Facts
+from hotloop.runtime.fp8 import BACKWARD, FORWARD, PEAK, Fp8, narrowed
+from hotloop.runtime.random import Dropout
+
+H100 = Facts("H100", 90, 132, 232_448)
+A100 = Facts("A100", 80, 108, 166_912)
+RTX_4090 = Facts("RTX 4090", 89, 128, 101_376)
+SMALL_MEMORY = Facts("64 KiB", 80, 108, 65_536)
+
+
+class Poisoned(Context):
+    """Fresh memory holds NaN, so an element that a kernel fails to write cannot pass."""
+
+    def empty(self, *shape, dtype=torch.float32):
+        memory = super().empty(*shape, dtype=dtype)
+        return memory.fill_(torch.nan) if dtype.is_floating_point else memory
+
+
+@dataclass
+class Maker:
+    ops: object
+    fp8: bool = False
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    @property
+    def wide(self):
+        return torch.promote_types(self.ops.dtype, torch.float32)
+
+    def put(self, values, dtype=None):
+        """Rounded to bf16 first, so that every precision starts from the same numbers."""
+        return values.bfloat16().to(self.ops.context.device, dtype or self.ops.dtype)
+
+    def normal(self, *shape, scale=1.0, mean=0.0, dtype=None):
+        return self.put(mean + scale * torch.randn(shape, generator=self.generator), dtype)
+
+    def weight(self, *shape, scale=1.0, mean=0.0, accumulate=False):
+        master = self.normal(*shape, scale=scale, mean=mean, dtype=self.wide)
+        gradient = self.normal(*shape, dtype=self.wide) if accumulate else torch.full_like(master, torch.nan)
+        return Weight(master, master.to(self.ops.dtype), gradient, accumulate)
+
+    def scale(self):
+        return torch.tensor([1 / 16, 16, 0, 0], device=self.ops.context.device) if self.fp8 else None
+
+    def operand(self, values, dtype=FORWARD):
+        if not self.fp8:
+            return values
+        scale = self.scale().expand(*values.shape[:-2], 4).contiguous()
+        rows = narrowed(values, scale.clone(), dtype).rows
+        return Fp8(rows, rows.mT.contiguous(), scale)
+
+    def matrix(self, *shape, **options):
+        plain = self.weight(*shape, **options)
+        return (
+            replace(plain, fp8=self.operand(plain.master), input_scale=self.scale(), gradient_scale=self.scale())
+            if self.fp8
+            else plain
+        )
+
+    def layer(self, rows, columns, bias=True, accumulate=False):
+        weight = self.matrix(rows, columns, scale=2 * rows**-0.5, accumulate=accumulate)
+        return Affine(weight, self.weight(columns, accumulate=accumulate) if bias else None)
+
+    def ids(self, count, limit):
+        return torch.randint(limit, (count,), generator=self.generator).int().to(self.ops.context.device)
+
+    def positions(self, lengths):
+        return torch.cat([torch.arange(length) for length in lengths]).int().to(self.ops.context.device)
+
+    def scalar(self, value, dtype=None):
+        return torch.tensor(value, dtype=dtype or self.wide, device=self.ops.context.device)
+
+    def dropout(self, rate, first_token=0):
+        return Dropout(rate, self.scalar([2**40 + 7, 5], torch.int64), first_token) if rate else None
+
+
+def gradients(**weights):
+    return {f"d_{name}": weight.gradient for name, weight in weights.items() if weight}
+
+
+def embedding(make, lengths, width, vocabulary, common=0.0, accumulate=False):
+    tokens, positions = make.ids(sum(lengths), vocabulary), make.positions(lengths)
+    tokens[make.ids(len(tokens), 100) < 100 * common] = 3
+    table, places = (
+        make.weight(vocabulary, width, accumulate=True),
+        make.weight(max(lengths) + 1, width, accumulate=accumulate),
+    )
+    out = make.ops.embed(tokens, positions, table, places)
+    make.ops.embed_backward(make.normal(*out.shape), tokens, positions, table, places)
+    return {"out": out} | gradients(table=table, places=places)
+
+
+def add_norm(make, tokens, width, bias=True, rate=0.0, ends=False, accumulate=False, outlier=0.0):
+    """With `ends`, there is no residual, as in the first norm, and no gradient of the sum, as in the last."""
+    weight, shift = (make.weight(width, mean=0.5, scale=0.5, accumulate=accumulate) for _ in range(2))
+    norm, source = Affine(weight, shift if bias else None), None if ends else make.layer(16, width, bias, accumulate)
+    residual = make.normal(tokens, width, mean=0.5)
+    residual[0, 5] += outlier
+    stream = Stream(None if ends else residual, make.normal(tokens, width), source, make.dropout(rate, 50))
+    total, normed, saved = make.ops.add_norm(stream, norm, 1e-5, make.matrix(width, 16))
+    d = make.ops.add_norm_backward(None if ends else make.normal(tokens, width), make.normal(tokens, width), saved)
+    made = {"total": total, "normed": normed, "d_residual": d.residual, "d_branch": d.branch}
+    return made | gradients(weight=weight, bias=norm.bias, source_bias=source and source.bias)
+
+
+def mlp(make, tokens, width, exact=False, bias=True, accumulate=False):
+    ops, x, residual = make.ops, make.operand(make.normal(tokens, width)), make.normal(tokens, width)
+    up, down = make.layer(width, 4 * width, bias, accumulate), make.layer(4 * width, width, bias, accumulate)
+    hidden, saved = ops.linear_gelu(x, up, exact, down.weight)
+    stream = ops.linear_add(hidden, down, residual, None)
+    total = ops.add_norm(stream, Affine(make.weight(width), None), 1e-5, make.weight(1, 1))[0]
+    d_up = ops.linear_backward_gelu(make.operand(make.normal(tokens, width), BACKWARD), hidden, down.weight, saved)
+    d_x = ops.linear_backward(d_up, x, up.weight)
+    made = {"linear": ops.linear(x, up), "hidden": hidden, "total": total, "d_before": d_up, "d_x": d_x}
+    return made | gradients(up=up.weight, down=down.weight, bias=up.bias)
+
+
+def attention(make, lengths, heads, size, rate=0.0, first_token=0, scale=1.0, bias=True):
+    width, source = heads * size, make.layer(16, 3 * heads * size, bias)
+    qkv, packing = make.normal(sum(lengths), 3 * width, scale=scale), make.ops.pack(make.positions(lengths))
+    out, saved = make.ops.attention(qkv, packing, heads, make.dropout(rate, first_token), make.matrix(width, 16))
+    d_qkv = make.ops.attention_backward(make.normal(*out.shape), saved, source)
+    return {"out": out, "d_qkv": d_qkv} | gradients(bias=source.bias)
+
+
+def head(make, tokens, width, vocabulary, gap=0.0, accumulate=False):
+    table = make.matrix(-(-vocabulary // 128) * 128, width, scale=2 * width**-0.5, accumulate=accumulate)
+    x, targets = make.normal(tokens, width), make.ids(tokens, vocabulary)
+    targets[1::7] = -1
+    if gap:  # in some rows a rival leads by about `gap`, and in one the target does
+        x[2::19] = make.put(table.master[:1].double() * gap / 4)
+        targets[2::19], targets[2] = 1, 0
+    x = make.operand(x)
+    forward_only = make.ops.head_loss(x, table, vocabulary, targets)
+    losses, d_x = make.ops.head_loss_backward(x, table, vocabulary, targets, make.scalar(1 / 64))
+    return {"forward_only": forward_only, "losses": losses, "d_x": d_x, "d_table": table.gradient[:vocabulary]}
+
+
+def update(make, shape, clipping=0.25):
+    ops, step = make.ops, Update(make.scalar(clipping), make.scalar(2**-5), make.scalar(30, torch.int32), 0.1)
+    weights = {name: make.matrix(*shape, accumulate=True) for name in ("adamw", "muon", "centred")}
+    mean, variance, momentum = make.normal(3, *shape, dtype=make.wide).square()
+    direction = make.normal(shape[1], shape[0], shape[2]).transpose(0, 1)
+    ops.adamw(weights["adamw"], mean, variance, step)
+    ops.descend(weights["muon"], direction, 2.0, step)
+    ops.nesterov(weights["muon"], momentum, 0.75, step, direction)
+    ops.publish(replace(weights["centred"], middle=make.normal(shape[2], dtype=make.wide)))
+    made = {"norm": ops.norm(mean.flatten()), "mean": mean, "variance": variance, "momentum": momentum}
+    for name, weight in weights.items():
+        made |= {name: weight.master, f"{name} working": weight.working, f"{name} operand": weight.operand}
+    return made | {"direction": direction}
+
+
+def stacks(make, count, rows, columns):
+    x = make.normal(rows, count, columns).transpose(0, 1)
+    gram, tall_gram, out = make.normal(count, rows, rows), make.normal(count, columns, columns), torch.empty_like(x)
+    make.ops.batched_matmul(x, x.mT, gram)
+    make.ops.batched_matmul(x.mT, x, tall_gram)
+    make.ops.batched_matmul(gram, x, out)
+    quadratic = make.ops.quadratic(make.normal(count, rows, rows), make.normal(count, 3, dtype=make.wide))
+    return {"gram": gram, "tall_gram": tall_gram, "out": out, "quadratic": quadratic}
+
+
+def run(case, ops, fp8):
+    """What `case` makes, as plain tensors. An FP8 result gives both its layouts."""
+    made = case(Maker(ops, fp8))
+    ops.context.join()
+    plain = {}
+    for name, x in made.items():
+        plain[name] = x.widened(ops.dtype) if isinstance(x, Fp8) else x
+        if isinstance(x, Fp8):
+            assert torch.equal(x.T.widened(ops.dtype).mT, plain[name]), name
+            assert torch.allclose(x.scale[..., PEAK], x.widened(torch.float32).abs().amax((-2, -1)), rtol=2**-3), name
+    return plain
+
+
+# Small enough for the interpreter.
+SMALL = {
+    "embedding": partial(embedding, lengths=[50, 50, 1, 49], width=136, vocabulary=65),
+    "embedding, one id in most places": partial(
+        embedding, lengths=[100] * 60, width=16, vocabulary=300, common=0.8, accumulate=True
+    ),
+    "norm": partial(add_norm, tokens=50, width=768, outlier=2950),
+    "norm at the ends": partial(add_norm, tokens=1, width=1600, ends=True, accumulate=True),
+    "norm with dropout, no biases": partial(add_norm, tokens=23, width=72, bias=False, rate=0.3),
+    "mlp": partial(mlp, tokens=150, width=80),
+    "mlp, exact, no biases": partial(mlp, tokens=50, width=24, exact=True, bias=False, accumulate=True),
+    "attention": partial(attention, lengths=[256, 256], heads=2, size=64),
+    "attention, packed": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=3, size=24, bias=False),
+    "attention, packed, head size 64": partial(
+        attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=2, size=64, bias=False
+    ),
+    "attention, huge scores": partial(attention, lengths=[150], heads=2, size=64, scale=9.0),
+    "attention, wide heads": partial(attention, lengths=[70, 100], heads=1, size=128),
+    "attention with dropout": partial(attention, lengths=[50, 150], heads=2, size=64, rate=0.2, first_token=1024),
+    "attention with dropout, odd start": partial(
+        attention, lengths=[50, 50], heads=2, size=16, rate=0.2, first_token=150
+    ),
+    "head": partial(head, tokens=150, width=80, vocabulary=300, accumulate=True),
+    "head, gaps of 300": partial(head, tokens=50, width=64, vocabulary=65, gap=300),
+    "update": partial(update, shape=(3, 40, 144)),
+    "update, skipped": partial(update, shape=(3, 40, 144), clipping=0.0),
+    "stacks": partial(stacks, count=3, rows=72, columns=288),
+}
+
+# FP8 needs multiples of 16 tokens.
+SMALL_FP8 = {
+    "norm": partial(add_norm, tokens=80, width=768),
+    "norm with dropout": partial(add_norm, tokens=48, width=80, rate=0.1),
+    "mlp": partial(mlp, tokens=144, width=80, accumulate=True),
+    "attention": partial(attention, lengths=[1, 50, 157], heads=2, size=64),
+    "attention with dropout": partial(attention, lengths=[50, 62], heads=2, size=48, rate=0.2),
+    "head": partial(head, tokens=144, width=80, vocabulary=300, gap=20),
+    "update": partial(update, shape=(3, 48, 144)),
+}
+
+LARGE = {
+    "embedding, 124m": partial(embedding, lengths=[1024] * 32, width=768, vocabulary=50257, common=0.3),
+    "norm, 124m": partial(add_norm, tokens=8192, width=768, outlier=2950),
+    "norm, 1558m": partial(add_norm, tokens=4000, width=1600, rate=0.1),
+    "mlp, 124m": partial(mlp, tokens=16384, width=768),
+    "mlp, 1558m": partial(mlp, tokens=1023, width=1600, accumulate=True),
+    "attention, 124m": partial(attention, lengths=[1024] * 8, heads=12, size=64),
+    "attention, 1558m": partial(attention, lengths=[1023, 1, 50, 4000], heads=25, size=64),
+    "attention, long with dropout": partial(attention, lengths=[1024] * 2, heads=12, size=64, rate=0.1),
+    "head, 124m": partial(head, tokens=2048, width=768, vocabulary=50257, gap=300),
+}
+
+
+LARGE_FP8 = {name: LARGE[name] for name in ("mlp, 124m", "attention, 124m")} | {
+    "norm, 124m": partial(add_norm, tokens=8192, width=768),
+    "head, 124m": partial(head, tokens=2048, width=768, vocabulary=50257),
+}
+
+
+def products(tokens, width, vocabulary):
+    """One product of each kind that training needs."""
+    bf16, fp32, e = torch.bfloat16, torch.float32, epilogues
+    plain, flipped, gradient = (False, False), (False, True), (True, False)
+    padded = -(-vocabulary // 128) * 128
+    up, down, head = (tokens, 4 * width, width), (tokens, width, 4 * width), (tokens, padded, width)
+    bias, by_token = (Blank((4 * width,), bf16),), Blank((tokens,), fp32)
+    odds = (by_token, Blank((tokens,), torch.int32), vocabulary)
+    return [
+        Product(up, plain, (bf16, bf16, bf16), e.BIAS, bias),
+        Product(up, plain, (bf16, bf16, bf16), e.GELU_TANH, bias),
+        Product(up, plain, (bf16, bf16, bf16), e.GELU_EXACT, (None,)),
+        Product(down, plain, (bf16, bf16, bf16), e.RESIDUAL, (Blank((width,), bf16),)),
+        Product(down, flipped, (bf16, bf16, bf16), e.PLAIN),
+        Product(up, flipped, (bf16, bf16, bf16), e.TIMES_SLOPE),
+        Product(head, flipped, (bf16, bf16, bf16), e.ODDS, (*odds, None)),
+        Product((width, 3 * width, tokens), gradient, (bf16, bf16, fp32), e.PLAIN),
+        Product((padded, width, tokens), gradient, (bf16, bf16, fp32), e.ACCUMULATE),
+        Product((width, width, width), plain, (bf16, bf16, bf16), e.QUADRATIC, (Blank((3, 3), fp32),), count=3),
+        Product(up, flipped, (FORWARD, FORWARD, bf16), e.BIAS, bias),
+        Product(up, flipped, (FORWARD, FORWARD, FORWARD), e.GELU_TANH, bias),
+        Product(up, flipped, (BACKWARD, FORWARD, BACKWARD), e.TIMES_SLOPE),
+        Product(head, flipped, (FORWARD, FORWARD, None), e.ODDS, (*odds, None)),
+        Product(head, flipped, (FORWARD, FORWARD, BACKWARD), e.LOGIT_GRADIENT, (*odds, by_token)),
+        Product((width, 3 * width, tokens), flipped, (FORWARD, BACKWARD, fp32), e.ACCUMULATE),
+    ]
