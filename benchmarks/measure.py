@@ -1,21 +1,28 @@
-"""Runs a worker, and reads its figures from outside."""
+"""Running a system in a process of its own, and reading its figures."""
 
-import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks import worker
+from hotloop.doctor import report
+from hotloop.training.options import flag
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["benchmarks.worker", "torch._dynamo"])  # saves each run some seconds of importing
+
 
 @dataclass(frozen=True)
 class Measurement:
-    first_step_seconds: float  # from the start of the process
-    memory: dict[str, float]
     metrics: list[dict[str, Any]]
+    gib: float
 
     @property
     def tokens_per_second(self) -> float:
@@ -23,21 +30,38 @@ class Measurement:
         first, last = self.metrics[len(self.metrics) // 3], self.metrics[-1]
         return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
 
+    @property
+    def seconds(self) -> float:
+        """From the end of the first step, so without compiling, to the end of the last."""
+        return self.metrics[-1]["seconds"] - self.metrics[0]["seconds"]
 
-def measure(system: str, data: str, options: dict[str, Any], caches: Path | None = None) -> Measurement:
-    """With `caches`, everything that is tokenised, compiled or tuned is kept there, instead of in the usual places."""
-    names = ("HOTLOOP_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH") if caches else ()
+    @property
+    def skipped(self) -> int:
+        return sum("skipped" in line for line in self.metrics)
+
+
+def measure(system: str, data: str, options: dict[str, Any]) -> Measurement:
+    with ProcessPoolExecutor(1, _PROCESSES) as process:
+        return Measurement(*process.submit(worker.run, system, data, options).result())
+
+
+def machine() -> str:
+    with ProcessPoolExecutor(1, _PROCESSES) as process:
+        return process.submit(report).result()
+
+
+def seconds_to_first_step(data: str, options: dict[str, Any], caches: str) -> float:
+    """Of the command, from its launch. Whatever is tokenised, compiled or tuned is kept in `caches`."""
+    names = ("HOTLOOP_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
     environment = os.environ | {name: f"{caches}/{name.lower()}" for name in names}
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "run", "metrics.jsonl")
-        command = [sys.executable, "-m", "benchmarks.worker", system, metrics.parent, data, json.dumps(options)]
-        began = time.perf_counter()
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as worker:
-            while worker.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+    flags = [word for name, value in (options | {"steps": 2}).items() for word in (flag(name), str(value))]
+    with tempfile.TemporaryDirectory() as out:
+        metrics, began = Path(out, "metrics.jsonl"), time.perf_counter()
+        command = [sys.executable, "-m", "hotloop", "train", data, "--out", out, *flags]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
                 time.sleep(0.02)
-            first_step = time.perf_counter() - began
-            output, _ = worker.communicate()
-        if worker.returncode:
-            raise SystemExit(f"{system} failed with {options}")
-        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    return Measurement(first_step, json.loads(output.splitlines()[-1]), lines)
+            seconds = time.perf_counter() - began
+        if process.returncode:
+            raise SystemExit(f"{' '.join(command)} failed")
+    return seconds

@@ -1,11 +1,10 @@
-"""One training run of one system, in a process of its own: `python -m benchmarks.worker SYSTEM OUT DATA OPTIONS`.
+"""One training run of one system.
 
 Every system starts from the same weights, sees the same batches and rates, and writes the same metrics.jsonl.
 """
 
 import json
-import logging
-import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -89,15 +88,13 @@ def train_peer(system: str, files: str, out: Path, **options: Any) -> None:
                 metrics.write(json.dumps(line | ({"val_loss": validate()} if validating and not queued else {})) + "\n")
 
 
-def main(system: str, out: str, data: str, options: str) -> None:
-    logging.basicConfig(format="%(message)s")
-    if system == "hotloop":
-        hotloop.train(data, out=out, **json.loads(options))
-    else:
-        train_peer(system, data, Path(out), **json.loads(options))
-    peaks = (torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
-    print(json.dumps({"allocated_gib": round(peaks[0] / 2**30, 2), "reserved_gib": round(peaks[1] / 2**30, 2)}))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def run(system: str, data: str, options: dict[str, Any]) -> tuple[list[dict[str, Any]], float]:
+    """The metrics of each step, and the most GiB that PyTorch's allocator held on the GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        if system == "hotloop":
+            hotloop.train(data, out=out, **options)
+        else:
+            train_peer(system, data, out, **options)
+        metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    return metrics, torch.cuda.max_memory_reserved() / 2**30

@@ -88,7 +88,7 @@ def test_factor_is_a_power_of_two_with_room_for_the_peak(peak):
     factor = scales.table[0, :, FACTOR]
     assert (factor.frexp().mantissa == 0.5).all() and (factor * scales.table[0, :, INVERSE] == 1).all()
     room = torch.tensor([448, 448, 57344]) / (peak * factor)
-    assert ((room > 1.99) & (room < 128.01)).all()
+    assert ((room > 1.99) & (room < 512.01)).all()
 
 
 @pytest.mark.parametrize("facts", [Facts("CPU"), Facts("A100", 80)])

@@ -79,6 +79,15 @@ def test_large_fp8(name, context):
     assert_matches_twin(cases.LARGE_FP8[name], context, fp8=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_both_attention_versions_pass_the_tuner(fp8, context):
+    if not context.facts.hopper:
+        pytest.skip("only Hopper has two")
+    trial = attention.Attention(2064, 3, fp8).trial(context)
+    assert trial.is_right("gluon") and trial.is_right("triton")
+
+
 @pytest.mark.parametrize(
     "product", cases.products(4496, 400, 5001) if ON_GPU else cases.products(144, 48, 300), ids=lambda p: p.name
 )

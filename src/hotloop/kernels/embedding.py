@@ -14,7 +14,8 @@ from torch import Tensor
 from hotloop.runtime.context import Context
 
 _TILE = tl.constexpr(64)  # tokens
-_COLUMNS = tl.constexpr(128)
+_COLUMNS = tl.constexpr(64)
+_AHEAD = tl.constexpr(16)  # tiles
 
 
 @triton.jit
@@ -69,19 +70,19 @@ def embed_backward_kernel(
     WIDTH: tl.constexpr,
 ) -> None:
     places, columns, tile_ids, gradients = _sorted_tile(ids, order, d_out, count, WIDTH)
+    starts_run = (places < count) & (tile_ids != tl.load(ids + places - 1, (places > 0) & (places < count), -1))
     same_id = (tile_ids[:, None] == tile_ids[None, :]).to(tl.float32).to(gradients.dtype)
     run_sums = tl.dot(same_id, gradients)
-    starts_run = (places < count) & (tile_ids != tl.load(ids + places - 1, (places > 0) & (places < count), -1))
 
-    # Only the last run can go on, and only its owner needs the rest. Look at a tile's worth of later tiles at a time.
+    # Only the last run can go on, and only its owner needs the rest. Look at several later tiles at a time.
     last_id = tl.max(tl.where(starts_run, tile_ids, -1))
     rest = tl.zeros((_COLUMNS,), tl.float32)
     later = tl.program_id(0) + 1
     while tl.load(ids + later * _TILE, later * _TILE < count, -2) == last_id:
-        tiles = later + tl.arange(0, _TILE)[:, None]
+        tiles = later + tl.arange(0, _AHEAD)[:, None]
         continues = tl.load(ids + tiles * _TILE, tiles * _TILE < count, -2) == last_id
         rest += tl.sum(tl.load(leading + tiles * WIDTH + columns, continues & (columns < WIDTH), 0.0), 0)
-        later += _TILE
+        later += _AHEAD
     run_sums += tl.where(tile_ids[:, None] == last_id, rest[None, :], 0.0)
 
     rows = d_table + tile_ids[:, None].to(tl.int64) * WIDTH + columns
@@ -107,4 +108,4 @@ def embed_backward(context: Context, d_out: Tensor, ids: Tensor, d_table: Tensor
     grid = (triton.cdiv(count, _TILE.value), triton.cdiv(width, _COLUMNS.value))
     leading = context.empty(grid[0], width)
     context.launch(embed_leading_runs_kernel, grid, sorted_ids, order, d_out, leading, count, width)
-    context.launch(embed_backward_kernel, grid, sorted_ids, order, d_out, leading, d_table, count, width, num_warps=8)
+    context.launch(embed_backward_kernel, grid, sorted_ids, order, d_out, leading, d_table, count, width)

@@ -46,16 +46,19 @@ def note_peak(scale: tl.tensor, values: tl.tensor) -> None:
 
 
 @triton.jit
-def flip_rows(rows: tl.tensor, flipped: tl.tensor, first: int, end: int, tokens: int, WIDTH: tl.constexpr) -> None:
-    """Copies rows that this program has just written, and that are still in L2, to the flipped layout.
+def flip_rows(
+    rows: tl.tensor, flipped: tl.tensor, first: int, end: int, tokens: int, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    """Copies rows that this program has just written to the flipped layout, ROWS at a time.
 
-    A kernel that works on whole rows holds too few of them at once to fill a 32-byte sector of the other layout.
+    A kernel that works on whole rows holds too few of them at once to write the other layout in useful pieces.
     """
     tl.debug_barrier()  # other warps wrote them
-    ACROSS: tl.constexpr = (WIDTH + 127) // 128
-    for tile in tl.range(tl.cdiv(end - first, 32) * ACROSS, num_stages=3):
-        row = first + tile // ACROSS * 32 + tl.arange(0, 32)[:, None]
-        column = tile % ACROSS * 128 + tl.arange(0, 128)[None, :]
+    COLUMNS: tl.constexpr = 4096 // ROWS
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    for tile in tl.range(tl.cdiv(end - first, ROWS) * ACROSS, num_stages=3):
+        row = first + tile // ACROSS * ROWS + tl.arange(0, ROWS)[:, None]
+        column = tile % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside = (row < tokens) & (column < WIDTH)
         tl.store(
             flipped + column.to(tl.int64) * tokens + row,

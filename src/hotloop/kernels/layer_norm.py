@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.chain import follow
 from hotloop.kernels.dropout import MaskKey, kept, mask_key
 from hotloop.kernels.fp8 import flip_rows, narrow, note_peak
 from hotloop.runtime.context import Context
@@ -71,8 +70,8 @@ def add_norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    FLIPPED_ROWS: tl.constexpr,
 ) -> None:
-    follow()
     first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
     added, gain, shift = (
@@ -105,7 +104,7 @@ def add_norm_kernel(
 
     if scale is not None:
         note_peak(scale, peaks)
-        flip_rows(normed, flipped, first, first + count * ROWS, tokens, WIDTH)
+        flip_rows(normed, flipped, first, first + count * ROWS, tokens, WIDTH, FLIPPED_ROWS)
 
 
 @triton.jit
@@ -128,8 +127,8 @@ def add_norm_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    FLIPPED_ROWS: tl.constexpr,
 ) -> None:
-    follow()
     first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
     gain = _vector(weight, columns, WIDTH)
@@ -169,7 +168,7 @@ def add_norm_backward_kernel(
         )
     if scale is not None:
         note_peak(scale, tl.where(columns < WIDTH, peaks, 0.0))
-        flip_rows(d_branch, flipped, first, first + count * ROWS, tokens, WIDTH)
+        flip_rows(d_branch, flipped, first, first + count * ROWS, tokens, WIDTH, FLIPPED_ROWS)
 
 
 def _launch(context: Context, kernel: object, run: int, tokens: int, width: int, *arguments: object) -> None:
@@ -178,13 +177,14 @@ def _launch(context: Context, kernel: object, run: int, tokens: int, width: int,
     rows, warps = (4, columns // 256) if programs <= 2 * context.facts.multiprocessors else (2, columns // 512)
     stages = 3 if 18 * rows * columns < context.facts.shared_memory else 1
     context.launch(
-        kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages,
-        num_warps=min(max(warps, 1), 16), launch_pdl=context.chained,
+        kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages, 16 if run % 32 else 32,
+        num_warps=min(max(warps, 1), 16),
     )  # fmt: skip
 
 
 def _run_length(context: Context, tokens: int, per_multiprocessor: int, result: Operand) -> int:
-    multiple = 4 if isinstance(result, Tensor) else 32  # see `flip_rows`
+    # 32 rows of FP8 fill a sector of the flipped layout. Small batches stay in L2, and need more programs instead.
+    multiple = 4 if isinstance(result, Tensor) else 32 if tokens > 8192 else 16
     return int(triton.cdiv(tokens, multiple * context.resident_grid(tokens, per_multiprocessor)) * multiple)
 
 

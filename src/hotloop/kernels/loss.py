@@ -169,8 +169,7 @@ def cross_entropy_backward(
     (tokens, width), padded = x.shape, len(table)
     if isinstance(x, Fp8):
         log_sums = cross_entropy(context, x, table, vocabulary, targets, losses).target_logits + losses
-        layouts = context.empty(tokens, padded, dtype=BACKWARD), context.empty(padded, tokens, dtype=BACKWARD)
-        d_logits = Fp8(*layouts, probability_scale(scale))
+        d_logits = Fp8.empty(context, tokens, padded, probability_scale(scale), BACKWARD)
         matmul(context, x, table.T, d_logits, LOGIT_GRADIENT, log_sums, targets, vocabulary, torch.expm1(-losses))
         matmul(context, d_logits, table, d_x)
         return d_logits.T, x

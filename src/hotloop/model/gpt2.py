@@ -104,7 +104,7 @@ class GPT2:
         d_stream = ops.add_norm_backward(None, d_x, final_norm)
         for block_weights in reversed(w.blocks):
             d_stream = block_backward(ops, block_weights, tape.pop(), d_stream)
-            ops.context.join()  # this block's gradients are complete, and its activations can go
+            ops.context.join_late()  # the gradients of the block above are complete, and its activations can go
         assert isinstance(d_stream.branch, Tensor)  # no product reads it
         ops.embed_backward(d_stream.branch, tokens, positions, w.tokens, w.positions)
         ops.context.join()

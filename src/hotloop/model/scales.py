@@ -11,8 +11,9 @@ from hotloop.runtime.fp8 import BACKWARD, FACTOR, FORWARD, INVERSE, PEAK, REFERE
 
 INPUT, WEIGHT, GRADIENT = range(3)
 
-_HEADROOM = (4, 2, 64)  # at least this many times the recent peak fits. Gradients jump most, and have range to spare
-_MEMORY = 0.75  # the share of a peak that is remembered after a step
+_HEADROOM = (8, 2, 256)  # at least this many times the recent peak fits. Gradients jump most, and have range to spare
+_MEMORY = 0.97  # the share of a peak that is remembered after a step
+_MOST_REMEMBERED = 4  # times the present peak, so that a lasting fall is followed at once
 
 
 class Scales:
@@ -31,7 +32,8 @@ class Scales:
         """Chooses the next step's factors from this step's peaks. Returns whether anything in this step saturated."""
         inverse, factor, peak, reference = (self.table[..., index] for index in (INVERSE, FACTOR, PEAK, REFERENCE))
         torch.any(peak * factor > self._limits, out=self.overflowed)
-        torch.maximum(peak.nan_to_num(posinf=0.0), reference * _MEMORY, out=reference)
+        peak.nan_to_num_(posinf=0.0)
+        reference.mul_(_MEMORY).clamp_(peak, _MOST_REMEMBERED * peak)
         fitting = (self._aims / reference).clamp_(2.0**-60, 2.0**60)
         power_of_two = (fitting.view(torch.int32) & 0x7F800000).view(torch.float32)  # the mantissa is cleared
         torch.where(reference > 0, power_of_two, factor, out=factor)

@@ -50,10 +50,7 @@ class FusedOps:
         return self.context.empty(*shape, dtype=self.dtype)
 
     def _fp8(self, tokens: int, width: int, scale: Tensor | None, dtype: torch.dtype) -> Fp8 | None:
-        empty = self.context.empty
-        return (
-            None if scale is None else Fp8(empty(tokens, width, dtype=dtype), empty(width, tokens, dtype=dtype), scale)
-        )
+        return None if scale is None else Fp8.empty(self.context, tokens, width, scale, dtype)
 
     def _input_of(self, reader: Weight, tokens: int, width: int) -> Operand:
         return self._fp8(tokens, width, reader.input_scale, FORWARD) or self._empty(tokens, width)
@@ -147,14 +144,13 @@ class FusedOps:
     def attention(
         self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
-        shape = (len(qkv), qkv.shape[1] // 3)
-        out, fp8_out = self._empty(*shape), self._fp8(*shape, reader.input_scale, FORWARD)  # backward needs 16 bits
-        log_sums = attention.attention(self.context, qkv, packing, heads, dropout, out, fp8_out)
-        return fp8_out or out, (qkv, packing, dropout, out, log_sums)
+        fp8_out = self._fp8(len(qkv), qkv.shape[1] // 3, reader.input_scale, FORWARD)
+        saved = attention.attention(self.context, qkv, packing, heads, dropout, fp8_out)
+        return fp8_out or saved.out, saved
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         d_qkv = self._gradient_of(source.weight, len(d_out))
-        partials = attention.attention_backward(self.context, d_out, d_qkv, source.bias is not None, *saved)
+        partials = attention.attention_backward(self.context, d_out, saved, d_qkv, source.bias is not None)
         if source.bias and partials is not None:
             self._store_sums(partials[None], [source.bias])
         return d_qkv

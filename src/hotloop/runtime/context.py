@@ -32,7 +32,6 @@ class Context:
         self.device = find_device(device)
         self.facts = facts or Facts.of(self.device)
         self.checked = checked
-        self.chained = self.facts.hopper  # whether a kernel may start while the one before it finishes
         self.on_gpu = self.device.type == "cuda"
         self.random = torch.tensor([seed, 0], dtype=torch.int64, device=self.device)  # Philox seed and offset
         self.plan: dict[str, str] = {}  # the name of a problem -> the name of the candidate that solves it
@@ -42,6 +41,7 @@ class Context:
             self.side_stream = torch.cuda.Stream(self.device)
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._in_use_aside: list[object] = []
+        self._earlier_aside: tuple[torch.cuda.Event, list[object]] | None = None
         self._rehearsed: set[Any] | None = None
         self._entered: list[ExitStack] = []
 
@@ -86,6 +86,12 @@ class Context:
         self.random[1:].add_(count)
         return states
 
+    def choose(self, problem: Any) -> str:
+        """The planned candidate for a problem. An untuned one gets its first, and is noted for the tuner."""
+        if problem.name not in self.plan:
+            self.untuned.add(problem)
+        return self.plan.get(problem.name) or next(iter(problem.candidates(self.facts)))
+
     def resident_grid(self, work: int, per_multiprocessor: int = 1) -> int:
         """How many programs to launch if all are to run at once, and to share `work` items by looping."""
         return min(work, per_multiprocessor * self.facts.multiprocessors)
@@ -105,10 +111,16 @@ class Context:
             yield
 
     def join(self) -> None:
-        """Makes the current stream wait for what was started with `aside`."""
-        if self._in_use_aside:
-            torch.cuda.current_stream(self.device).wait_stream(self.side_stream)
-            self._in_use_aside.clear()
+        """Makes the current stream wait for everything that was started with `aside`."""
+        self.join_late()
+        self.join_late()
+
+    def join_late(self) -> None:
+        """Waits only for what was started before the last call, which by now has long finished. Frees its inputs."""
+        if self._earlier_aside:
+            torch.cuda.current_stream(self.device).wait_event(self._earlier_aside[0])
+        self._earlier_aside = (self.side_stream.record_event(), self._in_use_aside) if self._in_use_aside else None
+        self._in_use_aside = []
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Launches a Triton or Gluon kernel on this context's device."""

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hotloop.runtime.context import Context
+
 FORWARD = torch.float8_e4m3fn  # activations and weights: three bits of mantissa
 BACKWARD = torch.float8_e5m2  # gradients: two, and a wider range
 
@@ -23,6 +25,10 @@ class Fp8:
     rows: Tensor  # (..., m, n)
     flipped: Tensor  # (..., n, m)
     scale: Tensor  # (..., 4)
+
+    @classmethod
+    def empty(cls, context: Context, rows: int, columns: int, scale: Tensor, dtype: torch.dtype) -> "Fp8":
+        return cls(context.empty(rows, columns, dtype=dtype), context.empty(columns, rows, dtype=dtype), scale)
 
     @property
     def T(self) -> "Fp8":

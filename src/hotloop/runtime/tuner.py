@@ -83,7 +83,7 @@ class Tuner:
         context.rehearse(work_and_candidates)
         if not context.untuned:
             return
-        log.info("Tuning %d matrix products for this GPU. The choices are kept for later runs.", len(context.untuned))
+        log.info("Tuning %d kernels for this GPU. The choices are kept for later runs.", len(context.untuned))
         measured = {problem.name: self._measure(problem) for problem in sorted(context.untuned, key=lambda p: p.name)}
         context.untuned.clear()
         timings = measured | self.timings()  # if another process chose meanwhile, agree with it

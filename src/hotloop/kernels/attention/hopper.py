@@ -222,5 +222,5 @@ def launch(
         rest = (*rest[:2], *(descriptor(x[:, None], 1, BLOCK.value) for x in rest[2:]))
     context.launch(
         kernel, (context.resident_grid(len(matrices[0]) * len(spans.order)),), *described, *rest, spans, groups,
-        num_warps=4, maxnreg=512 // (groups + 1) // 8 * 8, launch_pdl=context.chained,
+        num_warps=4, maxnreg=512 // (groups + 1) // 8 * 8,
     )  # fmt: skip

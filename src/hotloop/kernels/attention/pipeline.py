@@ -14,7 +14,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from hotloop.kernels.attention.spans import BLOCK, Reach, block_reach
-from hotloop.kernels.chain import follow
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.gluon import async_load, barriers, buffer, buffers, drain, product_layout
 
@@ -169,7 +168,6 @@ def run(
     GROUPS: gl.constexpr,
 ) -> None:
     own, ring, heads = _pipe(owned, 2, GROUPS, GROUPS), _pipe(streamed, _STAGES, 1, GROUPS), owned[0].shape[0]
-    follow()
     if GROUPS == 2:
         gl.warp_specialize(
             [

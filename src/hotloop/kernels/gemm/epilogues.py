@@ -20,8 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.chain import INTERPRETED
-
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(2 / math.pi))
@@ -92,7 +91,7 @@ ACCUMULATE = Epilogue("accumulate", _accumulate, lambda product, extra, rows: (p
 
 @triton.jit
 def _tanh(x: Tile) -> Tile:
-    if INTERPRETED:
+    if _INTERPRETED:
         y = 2 * tl.sigmoid(2 * x) - 1
     else:  # one instruction, and four times as exact as bfloat16
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)

@@ -23,7 +23,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from hotloop.kernels.chain import follow
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.gemm.call import Call
 from hotloop.kernels.gemm.outlet import await_extra, fetch_extra, leave, staging_for
@@ -247,7 +246,6 @@ def hopper_gemm_kernel(
     loaded, free, turns = barriers(STAGES, 1), barriers(STAGES, SHARERS), barriers(2, 1)
     ring = (buffers(a, STAGES * SHARERS), buffers(b, STAGES), loaded, free, turns)
     one, two = staging_for(out, flipped, extra, SLOTS), staging_for(out, flipped, extra, SLOTS)
-    follow()
     gl.warp_specialize(
         [
             (_multiply, ((out, flipped, extra, sums, scales, arguments), one, ring, work, EPILOGUE, FORM, LOOP, 0)),
@@ -291,5 +289,5 @@ class Hopper:
             hopper_gemm_kernel, (context.resident_grid(work.tiles),),
             *matrices, sums, call.scales, call.arguments, work, call.epilogue.function, form,
             _overlapped if self.together and not wide else _tile_by_tile, self.rows // self.own_rows, stages, slots,
-            num_warps=4, maxnreg=168, launch_pdl=context.chained,
+            num_warps=4, maxnreg=168,
         )  # fmt: skip

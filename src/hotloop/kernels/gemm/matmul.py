@@ -42,7 +42,4 @@ def matmul(
         (a_scale, b_scale, out_scale),
     )
     product = Product.of(call)
-    candidates = product.candidates(context.facts)
-    if product.name not in context.plan:
-        context.untuned.add(product)
-    return candidates[context.plan.get(product.name) or next(iter(candidates))].run(context, call)
+    return product.candidates(context.facts)[context.choose(product)].run(context, call)
