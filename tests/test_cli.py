@@ -96,12 +96,13 @@ def test_help_imports_nothing_heavy(command):
     assert not imported & {"torch", "triton", "numpy", "tokenizers"}
 
 
-def test_ctrl_c_saves_and_ends_with_status_130():
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_or_termination_saves_and_ends_with_status_130(stop):
     command = [sys.executable, "-m", "hotloop", "train", "text.txt", "--out", "run", "--steps", "20000", *QUICK_FLAGS]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not Path("run/metrics.jsonl").exists():
             time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(stop)
         _, notes = process.communicate()
     assert process.returncode == 130
     assert f"Stopped at step {len(read_metrics(Path('run'))):,}." in notes and "Traceback" not in notes

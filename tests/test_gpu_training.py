@@ -189,3 +189,8 @@ def test_micro_batch_with_more_logits_than_32_bits_can_count():
     (loss, gradient), (expected_loss, expected_gradient) = step_of_64_windows(64), step_of_64_windows(32)
     assert loss == pytest.approx(expected_loss, rel=LOSS_ROUNDING)
     assert relative_error(gradient, expected_gradient) < 4 * BF16_STEP
+
+
+def test_eager_run_can_tune(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTLOOP_CACHE", str(tmp_path))
+    assert train(graph=False).val_loss < 5.5

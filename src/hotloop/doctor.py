@@ -8,7 +8,7 @@ import torch
 
 from hotloop.errors import DeviceError
 from hotloop.files import cache_folder
-from hotloop.ops.choice import MAX_HEAD_SIZE, TRITON_RELEASES, machine_obstacle
+from hotloop.ops.choice import TRITON_RELEASES, largest_head_size, machine_obstacle
 from hotloop.runtime.context import Context
 
 
@@ -44,7 +44,7 @@ def _kernels(context: Context) -> str:
     if not works:
         return "broken: a test kernel gave a wrong result (train with --backend torch)"
     kinds = "Triton, and Gluon for Hopper" if context.facts.hopper else "Triton (the Gluon kernels are for Hopper only)"
-    return f"yes: {kinds}; in bf16, for head sizes that are multiples of 8 up to {MAX_HEAD_SIZE}"
+    return f"yes: {kinds}; in bf16, for head sizes that are multiples of 8 up to {largest_head_size(context.facts)}"
 
 
 def report(device: str | None = None) -> str:

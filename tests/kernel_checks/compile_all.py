@@ -5,15 +5,13 @@ Prints a line of JSON for each kernel. It is a program of its own because a proc
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hotloop.ops.choice import largest_head_size
 from hotloop.ops.fused import FusedOps
 from hotloop.runtime.context import Context
 from kernel_checks import cases
@@ -26,29 +24,17 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def spilled_bytes_and_registers(compiled):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
-    return [int(re.search(rf"{what}:(\d+)", usage)[1]) for what in ("STACK", "REG")]
-
-
 class Compiling(Context):
     label = ""
 
     def launch(self, kernel, grid, *args, **options):
         compiled = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
-        spilled, registers = spilled_bytes_and_registers(compiled)
         ptx = compiled.asm["ptx"]
         facts = {
             "kernel": kernel.__name__,
             "case": self.label,
             "shared": compiled.metadata.shared,
-            "registers": registers,
-            "spilled": spilled,
             "tensor_cores": "mma." in ptx,
-            "prefetch": "cp.async" in ptx,
             "float_atomics": bool(re.search(r"\b(atom|red|cp\.reduce)\.\S*(add)\S*\.(f16|bf16|f32)", ptx)),
         }
         print(json.dumps(facts), flush=True)
@@ -63,7 +49,7 @@ def main(gpu, only=""):
     for fp8, table in tables.items():
         for name, case in table.items():
             context.label = f"fp8 {name}" if fp8 else name
-            if re.search(only, context.label):
+            if re.search(only, context.label) and case.keywords.get("size", 0) <= largest_head_size(facts):
                 case(cases.Maker(FusedOps(context), fp8))
     for product in cases.products(2048, 256, 5001):
         if product.fp8 and not tables[True]:

@@ -16,10 +16,17 @@ from kernel_checks import cases
 RELEASES = os.environ.get("HOTLOOP_TEST_TRITONS", "").split(os.pathsep)
 
 
-@pytest.mark.parametrize("gpu", ["H100", "A100", "RTX_4090", "SMALL_MEMORY"])
+# The last two have one architecture, so the second finds most of its kernels in Triton's cache.
+@pytest.mark.parametrize("gpus", [["H100"], ["RTX_4090"], ["A100", "SMALL_MEMORY"]], ids="+".join)
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: Path(folder).name or "installed")
-def test_kernels_compile_and_fit(release, gpu):
+def test_kernels_compile_and_fit(release, gpus):
+    for gpu in gpus:
+        assert_compile_and_fit(release, gpu)
+
+
+def assert_compile_and_fit(release, gpu):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [release, *sys.path]))}
+    environment["DISABLE_PTXAS_OPT"] = "1"  # saves time; what is checked here is settled before the assembler runs
     environment.pop("TRITON_INTERPRET", None)
     command = [sys.executable, "-m", "kernel_checks.compile_all", gpu]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -15,7 +15,10 @@ log = logging.getLogger("hotloop")
 
 TRITON_RELEASES = ((3, 6), (3, 9))  # the oldest and the newest that the kernels are tested with
 MAX_WIDTH = 8192
-MAX_HEAD_SIZE = 128
+
+
+def largest_head_size(facts: Facts) -> int:
+    return 128 if facts.shared_memory >= 96 * 1024 else 64
 
 
 def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
@@ -54,20 +57,21 @@ def machine_obstacle(facts: Facts) -> str | None:
     return None
 
 
-def model_obstacle(dtype: torch.dtype, width: int, heads: int) -> str | None:
+def model_obstacle(facts: Facts, dtype: torch.dtype, width: int, heads: int) -> str | None:
     if dtype != torch.bfloat16:
         return "the kernels compute in bf16 (use --precision bf16)"
     if width > MAX_WIDTH:
         return f"the kernels take widths up to {MAX_WIDTH}, not {width}"
-    if (size := width // heads) % 8 or size > MAX_HEAD_SIZE:
-        return f"the kernels need a head size (width / heads) that is a multiple of 8 up to {MAX_HEAD_SIZE}, not {size}"
+    size, largest = width // heads, largest_head_size(facts)
+    if size % 8 or size > largest:
+        return f"the kernels need a head size (width / heads) that is a multiple of 8 up to {largest}, not {size}"
     return None
 
 
 def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, backend: str = "auto") -> Ops:
     if backend == "torch" or (backend == "auto" and not context.on_gpu):
         return TwinOps(context, dtype)
-    obstacle = machine_obstacle(context.facts) or model_obstacle(dtype, width, heads)
+    obstacle = machine_obstacle(context.facts) or model_obstacle(context.facts, dtype, width, heads)
     if obstacle is None:
         from hotloop.ops.fused import FusedOps
 

@@ -131,7 +131,7 @@ class Context:
                     self._rehearsed.add(kernel.warmup(*args, grid=grid, **options))
                     return
                 kernel[grid](*args, **options)
-                if self.checked and self.on_gpu:
+                if self.checked and self.on_gpu and not torch.cuda.is_current_stream_capturing():
                     torch.cuda.synchronize()
         except Exception as error:
             raise DeviceError(f"{kernel.__name__} failed on {self.device}: {error}") from error

@@ -1,6 +1,7 @@
 """Capturing work as a CUDA graph."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ def capture(work: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGrap
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
         work()
-    finally:
-        graph.capture_end()
+    except BaseException:
+        with suppress(RuntimeError):  # a capture cut short does not end cleanly, and that would hide the cause
+            graph.capture_end()
+        raise
+    graph.capture_end()
     return graph

@@ -32,7 +32,7 @@ class Trial:
 class Problem(Protocol):
     @property
     def name(self) -> str:
-        """Spells out everything that the choice depends on: shape, layout, types and epilogue."""
+        """The key of the choice: shape, layout, types and epilogue."""
 
     def candidates(self, facts: Facts) -> Iterable[str]: ...
 
@@ -98,7 +98,11 @@ class Tuner:
                 if not trial.is_right(candidate):
                     raise DeviceError("its result differs from PyTorch's")
                 runs[candidate] = partial(trial.run, candidate)
-            except DeviceError as error:
+            except torch.OutOfMemoryError:
+                raise
+            except torch.AcceleratorError as error:  # after a fault, the device takes no more work
+                raise DeviceError(f"{candidate} failed for {problem.name}: {error}") from error
+            except RuntimeError as error:
                 log.warning("Not using %s for %s: %s", candidate, problem.name, str(error).splitlines()[0])
         if not runs:
             raise DeviceError(f"No candidate works for {problem.name}. Use --backend torch, and please report this.")

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from hotloop.data.batches import validation_batches
-from hotloop.errors import UserError
+from hotloop.errors import DeviceError, UserError
 from hotloop.model.parameters import Parameters, count_parameters
 from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
 from hotloop.runtime.context import Context
@@ -76,6 +76,8 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
             return replace(run, profile=profile(step, recipe.batch(loaded.training, 1))) if chosen.profile else run
     except torch.OutOfMemoryError as error:
         raise UserError("The GPU ran out of memory. Lower --micro-batch-tokens, or use a smaller model.") from error
+    except torch.AcceleratorError as error:
+        raise DeviceError(f"The GPU reported a fault. Run with --no-graph to learn in which op. {error}") from error
     except OSError as error:
         raise UserError(
             f"Cannot write {error.filename or path}: {error.strerror or error}. Check the path and the disk."
@@ -119,21 +121,25 @@ def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the loop can stop between two steps. A second one interrupts."""
+    """The first Ctrl-C or SIGTERM only sets the event, so that the loop can stop between two steps."""
     asked = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield asked
         return
 
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
     def ask(*_: object) -> None:
         asked.set()
-        signal.signal(signal.SIGINT, before)
+        restore()
 
-    before = signal.signal(signal.SIGINT, ask)
+    before = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield asked
     finally:
-        signal.signal(signal.SIGINT, before)
+        restore()
 
 
 class _Loop:
@@ -166,7 +172,7 @@ class _Loop:
                     self.progress.note(f"Stopped at step {number:,}. {self.folder.path} holds {held}.", logging.WARNING)
                     raise KeyboardInterrupt
         if not self.saved_step:
-            raise UserError("Training diverged before any weights could be saved. Lower --lr.")
+            raise UserError("Training diverged before any weights could be saved. Lower --lr, with a new --out.")
         val_loss = self.best_loss if self.data.validation else None
         last = self.last
         return Run(
@@ -223,4 +229,6 @@ class _Loop:
         self.progress.note(f"step {number}: skipped, because {skipped}", logging.WARNING)
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
-            raise UserError(f"Training diverged: {self.skipped_in_a_row} steps in a row were skipped. Lower --lr.")
+            raise UserError(
+                f"Training diverged: {self.skipped_in_a_row} steps in a row were skipped. Lower --lr, with a new --out."
+            )

@@ -12,6 +12,7 @@ from hotloop.training.recipe import Recipe
 
 _GIB = 2**30
 MAX_BATCH_TOKENS = 2**26
+MAX_PASS_TOKENS = 2**21  # well inside what a launch grid can count
 
 
 def _available(ops: Ops) -> int:
@@ -23,14 +24,14 @@ def _available(ops: Ops) -> int:
 
 
 def _needed(recipe: Recipe, ops: Ops, rows: int) -> int:
-    """An estimate in bytes: 18 a parameter, 16 activations a token, layer and unit of width, and the logits."""
+    """Roughly, in bytes: up to 20 a parameter, 16 activations a token, layer and unit of width, and some logits."""
     model, size = recipe.model, ops.dtype.itemsize
     tokens = rows * model.context
     a_layer = 16 * model.width * size
     if isinstance(ops, TwinOps):
         a_layer += 2 * model.width * size + (10 * model.heads * model.context if model.dropout else 0)
     logits = min(tokens * model.padded_vocabulary * size, 2 * _GIB)
-    return 18 * count_parameters(model) + tokens * (model.layers + 2) * a_layer + logits
+    return 20 * count_parameters(model) + tokens * (model.layers + 2) * a_layer + logits
 
 
 def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -> int:
@@ -48,6 +49,8 @@ def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -
             f"--micro-batch-tokens {micro_batch_tokens} is less than one window of {context} tokens. "
             "Raise it, or lower --context."
         )
+    if rows * context > MAX_PASS_TOKENS:
+        raise UserError(f"A pass takes at most {MAX_PASS_TOKENS:,} tokens. Lower --micro-batch-tokens or --context.")
     if (needed := _needed(recipe, ops, rows)) > available:
         fix = (
             "Lower --micro-batch-tokens" if _needed(recipe, ops, 1) < available else "Use a smaller model or --context"

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from hotloop.data.batches import Batch
-from hotloop.errors import DeviceError
 from hotloop.model.gpt2 import GPT2, Dropouts
 from hotloop.model.scales import Scales
 from hotloop.runtime.fp8 import FACTOR
@@ -30,10 +29,7 @@ class Outcome:
     def read(self) -> tuple[float, float]:
         """The mean loss and the gradient norm."""
         if self._arrived:
-            try:
-                self._arrived.synchronize()
-            except torch.AcceleratorError as error:
-                raise DeviceError(f"A step failed. Run with --no-graph to learn in which op. {error}") from error
+            self._arrived.synchronize()
         loss, norm = self._figures[:2].tolist()
         return loss, norm
 

@@ -1,7 +1,6 @@
 """The entry to attention: sets out the arrays, and runs the version that the tuner has found right and fastest."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -118,30 +117,43 @@ class Attention:
         positions = torch.arange(tokens, dtype=torch.int32, device=context.device) % document
         scale = torch.tensor([1 / 16, 16, 0, 0], device=context.device)
 
-        def run(candidate: str) -> tuple[Operand, Operand]:
+        def run(candidate: str) -> tuple[Operand, Operand, Tensor | None]:
             fp8_out = Fp8.empty(context, tokens, d_out.shape[1], scale, FORWARD) if self.fp8 else None
             d_qkv = Fp8.empty(context, tokens, qkv.shape[1], scale, BACKWARD) if self.fp8 else torch.empty_like(qkv)
             saved = attention(context, qkv, pack(context, positions), self.heads, None, fp8_out, candidate)
-            attention_backward(context, d_out, saved, d_qkv, column_sums=True)
-            return fp8_out or saved.out, d_qkv
+            return fp8_out or saved.out, d_qkv, attention_backward(context, d_out, saved, d_qkv, column_sums=True)
 
-        @cache
-        def expected() -> tuple[Tensor, Tensor]:
-            """For the first document."""
-            leaf = qkv[:document].float().requires_grad_()
+        def expected(rows: slice) -> tuple[Tensor, Tensor]:
+            leaf = qkv[rows].float().requires_grad_()
             with torch.enable_grad():
                 q, k, v = _by_head(leaf, size).chunk(3)
                 out = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 1).flatten(1)
-            return out.detach(), torch.autograd.grad(out, leaf, d_out[:document].float())[0]
+            return out.detach(), torch.autograd.grad(out, leaf, d_out[rows].float())[0]
 
         def is_right(candidate: str) -> bool:
-            for got, wanted in zip(run(candidate), expected(), strict=True):
-                layouts = (
-                    [got.widened(torch.float32), got.T.widened(torch.float32).T] if isinstance(got, Fp8) else [got]
+            out, d_qkv, partials = run(candidate)
+            assert partials is not None
+            checks = []
+            for first in {0, (tokens - 1) // document * document}:  # the first document and the last
+                rows, blocks = (
+                    slice(first, first + document),
+                    slice(first // BLOCK.value, (first + document) // BLOCK.value),
                 )
-                allowed = torch.finfo(got.dtype).eps * (0.5 if self.fp8 else 1) * wanted.norm()
-                if not all((x[:document] - wanted).norm() <= allowed for x in layouts):
-                    return False
-            return True
+                wanted_out, wanted_d = expected(rows)
+                checks.append(_close(partials[blocks].sum(0), wanted_d.sum(0), d_qkv.dtype))
+                for got, wanted in (out[rows], wanted_out), (d_qkv[rows], wanted_d):
+                    layouts = (
+                        [got.widened(torch.float32), got.T.widened(torch.float32).T] if isinstance(got, Fp8) else [got]
+                    )
+                    checks += [_close(x, wanted, got.dtype) for x in layouts]
+            for x in *parts(out)[:2], *parts(d_qkv)[:2], partials:
+                if x is not None:
+                    x.fill_(torch.nan)  # the next candidate gets this memory, and must not find the answer in it
+            return all(checks)
 
         return Trial(run, is_right)
+
+
+def _close(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
+    """Within one step of `dtype` on the whole, which is about four times the error of one rounding."""
+    return bool((got - wanted).norm() <= torch.finfo(dtype).eps * wanted.norm())

@@ -1,19 +1,17 @@
 """The softmax, a tile at a time. Scores are scaled to units of log2, so that exp is one instruction."""
 
-import math
-
 import triton
 import triton.language as tl
 
 from hotloop.kernels.attention.spans import HIDDEN
+from hotloop.kernels.gemm.epilogues import LOG2_E
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 NO_MAXIMUM = tl.constexpr(HIDDEN.value / 1024)  # far above a hidden score, which therefore weighs nothing
 
 
 @triton.jit
 def in_bits(scores: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return scores * (SIZE**-0.5 * _LOG2_E)
+    return scores * (SIZE**-0.5 * LOG2_E)
 
 
 @triton.jit

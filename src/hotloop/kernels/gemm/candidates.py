@@ -25,7 +25,6 @@ HOPPER_TILINGS = (
 )
 PORTABLE_TILINGS = (
     Portable(128, 128, depth_bytes=64, stages=4, warps=4),
-    Portable(128, 256, depth_bytes=64, stages=4, warps=8),
     Portable(64, 128, depth_bytes=64, stages=4, warps=4),
 )
 

@@ -21,7 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(2 / math.pi))
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
@@ -112,7 +112,7 @@ def _gelu_tanh(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) ->
 def _gelu_exact(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     x = _biased(product, arguments[0], at)
     gate = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
-    return x * gate, gate + x * _NORMAL_PEAK * tl.exp2(x * x * (-0.5 * _LOG2_E))
+    return x * gate, gate + x * _NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
 
 
 def _gelu_twin(approximate: str) -> Callable[..., tuple[Tensor, ...]]:
@@ -141,7 +141,7 @@ TIMES_SLOPE = Epilogue("slope", _times_slope, lambda product, extra, rows: (prod
 def _odds(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     """exp(logit - the row's shift). Zero in the vocabulary's padding, and zero or a given value at the target."""
     _, targets, vocabulary, at_targets = arguments
-    odds = tl.where(at[2] < vocabulary, tl.exp2(product * _LOG2_E), 0.0)
+    odds = tl.where(at[2] < vocabulary, tl.exp2(product * LOG2_E), 0.0)
     return tl.where(
         at[2] == _by_row(targets, at), 0.0 if at_targets is None else _by_row(at_targets, at), odds
     ), product

@@ -12,8 +12,10 @@ from hotloop.kernels.gemm.candidates import Cublas, Kernel, candidates
 from hotloop.kernels.gemm.epilogues import ACCUMULATE, Epilogue
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
-from hotloop.runtime.fp8 import FACTOR, INVERSE, PEAK
+from hotloop.runtime.fp8 import PEAK
 from hotloop.runtime.tuner import Trial
+
+_FACTOR = 4  # of the FP8 scratch matrices
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Product:
     def name(self) -> str:
         shape = "x".join(map(str, (self.count, *self.shape)))
         layout = "".join("nt"[flag] for flag in self.transposed)
-        return f"{shape} {layout} {' '.join(map(str, self.dtypes)).replace('torch.', '')} {self.epilogue.name}"
+        types = " ".join(map(str, self.dtypes)).replace("torch.", "")
+        return f"{shape} {layout} {types} {self.epilogue.name}" + " no bias" * (self.arguments == (None,))
 
     @property
     def fp8(self) -> bool:
@@ -67,11 +70,15 @@ class Product:
 
         def operand(rows: int, columns: int, dtype: torch.dtype, transposed: bool) -> Tensor:
             shape = (self.count, columns, rows) if transposed else (self.count, rows, columns)
-            stored = noise(shape, dtype, k**-0.25 * (4 if self.fp8 else 1))
+            stored = noise(shape, dtype, k**-0.25 * (_FACTOR if self.fp8 else 1))
             return stored.mT if transposed else stored
 
         def scale(dtype: torch.dtype | None) -> Tensor | None:
-            return torch.tensor([0.25, 4, 0, 0], device=context.device) if dtype and dtype.itemsize == 1 else None
+            return (
+                torch.tensor([1 / _FACTOR, _FACTOR, 0, 0], device=context.device)
+                if dtype and dtype.itemsize == 1
+                else None
+            )
 
         a, b = operand(m, k, a_type, self.transposed[0]), operand(k, n, b_type, self.transposed[1])
         out = None if out_type is None else context.empty(self.count, m, n, dtype=out_type)
@@ -81,57 +88,48 @@ class Product:
             if self.epilogue.extra and self.epilogue is not ACCUMULATE
             else None
         )
-        arguments = tuple(noise(x.shape, x.dtype) if isinstance(x, Blank) else x for x in self.arguments)
+        arguments = tuple(noise(x.shape, x.dtype, 0.25) if isinstance(x, Blank) else x for x in self.arguments)
         scales = (scale(a_type), scale(b_type), scale(out_type))
         return Call(a, b, out, self.epilogue, arguments, out if self.epilogue is ACCUMULATE else extra, flipped, scales)
 
     def trial(self, context: Context) -> Trial:
         call, m = self._scratch(context), self.shape[0]
         rows = torch.arange(m - 1, -1, -61 if m > 1024 else -1, device=context.device)  # some from every tile
+        out, scale = call.out, call.scales[2]
+        written = call.extra if self.epilogue.extra == "written" else None
 
         def run(candidate: str) -> Tensor | None:
             return self.candidates(context.facts)[candidate].run(context, call)
 
         def sample(x: Tensor) -> Tensor:
-            return (
-                x.view(torch.uint8)[:, rows].view(x.dtype).float()
-                if x.stride(2) == x.itemsize == 1
-                else x[:, rows].float()
-            )
+            return (x.view(torch.uint8)[:, rows].view(x.dtype) if x.itemsize == 1 else x[:, rows]).float()
 
         @cache
         def product() -> Tensor:
-            return sample(call.a) @ call.b.float() / (16 if self.fp8 else 1)
+            return sample(call.a) @ call.b.float() / (_FACTOR**2 if self.fp8 else 1)
 
         def is_right(candidate: str) -> bool:
-            written = call.extra if self.epilogue.extra == "written" else None
-            for x in call.out, call.flipped, written:
+            for x in out, call.flipped, written:
                 if x is not None:
                     x.fill_(3.0 if self.epilogue is ACCUMULATE else torch.nan)
-            given = sample(call.extra) if call.extra is not None else None
+            if scale is not None:
+                scale[PEAK] = 0
+            given = None if call.extra is None else sample(call.extra)
             wanted, *second = self.epilogue.twin(product(), given, rows, *call.arguments)
-            sums = run(candidate)
+            sums, unit = run(candidate), 1 if scale is None else 1 / _FACTOR
 
-            checks: list[tuple[Any, Any, torch.dtype]] = (
-                [] if written is None else [(sample(written), second[0], written.dtype)]
-            )
-            if call.out is not None:
-                scale = call.scales[2]
-                unscale = 1.0 if scale is None else scale[INVERSE]
-                checks.append((sample(call.out) * unscale, wanted, call.out.dtype))
-                if scale is not None and call.flipped is not None:
-                    same = torch.equal(call.out.view(torch.uint8), call.flipped.view(torch.uint8).mT)
-                    if (
-                        not same
-                        or not 0.9 * wanted.abs().max() < scale[PEAK] < torch.finfo(call.out.dtype).max / scale[FACTOR]
-                    ):
-                        return False
-                if sums is not None and self.epilogue.sum_axis == 0:
-                    summed = sum(x.float().sum(0) for x in call.out[0].split(4096))
-                    checks.append((sums.sum(0), summed * unscale, call.out.dtype))
+            checks = [] if written is None else [self._close(sample(written), second[0], written.dtype)]
             if sums is not None and self.epilogue.sum_axis == 1:
-                checks.append((sums.sum(0)[rows], wanted[0].sum(1), torch.bfloat16))
-            return all(self._close(*check) for check in checks)
+                checks.append(self._close(sums.sum(0)[rows], wanted[0].sum(1), torch.bfloat16))
+            if out is not None:
+                checks.append(self._close(sample(out) * unit, wanted, out.dtype))
+                if sums is not None and self.epilogue.sum_axis == 0:
+                    summed = torch.stack([x.float().sum(0) for x in out[0].split(4096)]).sum(0)
+                    checks.append(self._close(sums.sum(0), summed * unit, out.dtype))
+                if scale is not None and call.flipped is not None:
+                    checks.append(torch.equal(out.view(torch.uint8), call.flipped.view(torch.uint8).mT))
+                    checks.append(bool(0.9 * wanted.abs().max() < scale[PEAK] < torch.inf))
+            return all(checks)
 
         return Trial(run, is_right)
 
