@@ -1,5 +1,6 @@
 """Running a system in a process of its own, and reading its figures."""
 
+import math
 import multiprocessing
 import os
 import subprocess
@@ -34,6 +35,10 @@ class Measurement:
     def seconds(self) -> float:
         """From the end of the first step, so without compiling, to the end of the last."""
         return self.metrics[-1]["seconds"] - self.metrics[0]["seconds"]
+
+    @property
+    def losses(self) -> list[float]:
+        return [math.nan if line["loss"] is None else line["loss"] for line in self.metrics]
 
     @property
     def skipped(self) -> int:

@@ -46,21 +46,21 @@ CASES = {
 
 
 def _row(name: str, system: str, result: Measurement, baseline: Measurement) -> dict[str, Any]:
-    gaps = [abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(result.metrics, baseline.metrics, strict=True)]
+    gaps = [abs(ours - theirs) for ours, theirs in zip(result.losses, baseline.losses, strict=True)]
     row = {
         "case": name,
         "system": system,
         "tokens/s": round(result.tokens_per_second),
         "ratio": round(result.tokens_per_second / baseline.tokens_per_second, 3),
         "GiB": round(result.gib, 2),
-        "last loss": round(result.metrics[-1]["loss"], 3),
+        "last loss": round(result.losses[-1], 3),
         "mean loss gap": round(statistics.mean(gaps), 4),
         "skipped": result.skipped,
     }
     if result is baseline:
         print("\n" + _line(row))
     print(_line(row.values()), flush=True)
-    return row | {"losses": [line["loss"] for line in result.metrics]}
+    return row | {"losses": result.losses}
 
 
 def _line(cells: Any) -> str:

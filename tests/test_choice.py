@@ -13,7 +13,7 @@ from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
 from hotloop.training.options import SIZES
 
-CPU, T4, A100 = Facts("CPU"), Facts("Tesla T4", 75), Facts("A100", 80)
+CPU, T4, A100 = Facts("CPU"), Facts("Tesla T4", 75), Facts("A100", 80, 108, 166_912)
 
 
 def triton(release="3.6.0", failure=None):
@@ -74,7 +74,7 @@ def test_healthy_machine_has_no_obstacle(release, monkeypatch):
 @pytest.mark.parametrize("size", SIZES)
 def test_kernels_cover_every_named_size(size):
     _, heads, width, _ = SIZES[size]
-    assert model_obstacle(torch.bfloat16, width, heads) is None
+    assert model_obstacle(A100, torch.bfloat16, width, heads) is None
 
 
 def test_default_precision_is_one_that_the_device_has():

@@ -1,6 +1,5 @@
 """The context: everything that hotloop holds on one device, and the one door through which kernels are launched."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotloop.errors import DeviceError
+from hotloop.runtime.compiling import CORES, Postponed, fill_cache
 from hotloop.runtime.device import Facts, find_device
 from hotloop.runtime.graphs import capture
 
@@ -151,9 +151,14 @@ class Context:
         random = self.random.clone()
         rehearsed = self._rehearsed = set()
         try:
-            threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-            with threads, AsyncCompileMode(threads, ignore_errors=True):
-                work()
+            compilations = Postponed()
+            with ThreadPoolExecutor(CORES) as threads, AsyncCompileMode(compilations, ignore_errors=True):
+                try:
+                    work()
+                    if self.untuned:  # a new shape or a new machine, so much is probably not in Triton's cache
+                        fill_cache([job for job, _ in compilations.jobs])
+                finally:
+                    compilations.run_on(threads)  # leaving the mode waits for every one of them
                 wait([threads.submit(load, kernel) for kernel in rehearsed])
         finally:
             self._rehearsed = None
