@@ -72,5 +72,6 @@ def test_launch_happens_on_the_contexts_device(current_devices):
 
 def test_checked_launch_names_the_kernel_of_a_fault_that_shows_later(current_devices, monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", MagicMock(side_effect=RuntimeError("illegal memory access")))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     with pytest.raises(hotloop.DeviceError, match=r"norm_kernel.*cuda:1.*illegal memory access"):
         context_on_second_gpu(checked=True).launch(kernel_that(None), (1,))

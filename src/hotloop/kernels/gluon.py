@@ -36,6 +36,18 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def retire(arrays: gl.tuple) -> None:
+    """Ends the life of barriers. A kernel in which one may go unused must do this last.
+
+    The compiler gives an unused barrier's memory to a buffer, but the hardware still holds the barrier, and writes it
+    back over that buffer when the GPU switches to another process.
+    """
+    for i in gl.static_range(len(arrays)):
+        for index in gl.static_range(gl.constexpr(arrays[i].shape[0])):
+            mbarrier.invalidate(arrays[i].index(index))
+
+
+@gluon.jit
 def buffers(source: Descriptor, COUNT: gl.constexpr) -> Shared:
     """An array of buffers for the tiles of `source`."""
     shape: gl.constexpr = [COUNT, 1, source.block_shape[1], source.block_shape[2]]

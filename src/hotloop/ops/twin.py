@@ -42,7 +42,7 @@ def _store_product(gradient: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> 
 
 def _attend(qkv: Tensor, first: int, length: int, heads: int, dropout: Dropout | None) -> Tensor:
     """Causal attention within documents of one `length`, which start at token `first`."""
-    q, k, v = qkv.view(len(qkv) // length, length, 3, heads, -1).permute(2, 0, 3, 1, 4)
+    q, k, v = (x.transpose(1, 2) for x in qkv.view(len(qkv) // length, length, 3, heads, -1).unbind(2))
     if dropout is None:
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
     else:  # PyTorch's fused attention would draw a mask of its own
@@ -148,10 +148,11 @@ class TwinOps:
         with torch.enable_grad():
             leaf = qkv.detach().requires_grad_()
             first, mixed = 0, []
-            for (length, size), run in zip(packing, leaf.split([size for _, size in packing]), strict=True):
+            runs = leaf.split([size for _, size in packing]) if len(packing) > 1 else [leaf]
+            for (length, size), run in zip(packing, runs, strict=True):
                 mixed.append(_attend(run, first, length, heads, dropout))
                 first += size
-            out = torch.cat(mixed)
+            out = torch.cat(mixed) if len(mixed) > 1 else mixed[0]  # pretraining has one run, and is spared the copies
         return self._operand(out.detach(), reader.input_scale), (out, leaf)
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:

@@ -37,6 +37,7 @@ from hotloop.kernels.gluon import (
     descriptor,
     drain,
     product_layout,
+    retire,
 )
 from hotloop.runtime.context import Context
 
@@ -255,6 +256,7 @@ def hopper_gemm_kernel(
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],  # the loader gives its registers to the others
     )  # fmt: skip
+    retire((loaded, free, turns, one[3], two[3]))
 
 
 @dataclass(frozen=True)
