@@ -60,7 +60,7 @@ def _row(name: str, system: str, result: Measurement, baseline: Measurement) -> 
     if result is baseline:
         print("\n" + _line(row))
     print(_line(row.values()), flush=True)
-    return row | {"losses": result.losses}
+    return row | {"metrics": result.metrics}
 
 
 def _line(cells: Any) -> str:

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 import hotloop
+from hotloop.training import folder as run_folder
 from hotloop.training.step import Step
 from support import QUICK_RUN, read_metrics, trace, transformers_loss
 
@@ -186,3 +187,14 @@ def test_failure_to_write_the_weights_is_reported_and_leaves_no_part_of_them(tra
 def test_bad_keyword_is_explained(train, options, message):
     with pytest.raises(hotloop.UserError, match=message):
         train(**options)
+
+
+@pytest.mark.parametrize("val", [None, "none"])
+@pytest.mark.parametrize(("interval", "steps"), [(3600, [2, 8]), (0, [2, 4, 6, 8])])
+def test_weights_are_written_early_then_now_and_then_and_at_the_end(train, out, monkeypatch, val, interval, steps):
+    written, write_weights = [], run_folder.write_weights
+    monkeypatch.setattr(run_folder, "SECONDS_BETWEEN_WRITES", interval)
+    monkeypatch.setattr(run_folder, "write_weights", lambda *given: (written.append(given[2]), write_weights(*given)))
+    train(steps=8, val_every=2, val=val)
+    assert written == steps
+    assert saved_step(out) == 8

@@ -1,12 +1,16 @@
 """The run folder: a Hugging Face model, its metrics, and a record of how it was made."""
 
 import json
+import math
 import os
 import tempfile
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TextIO
+
+from torch import Tensor
 
 from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.tokenizer import Tokenizer
@@ -16,6 +20,7 @@ from hotloop.model.parameters import Parameters
 from hotloop.training.recipe import Recipe
 
 FORMAT_VERSION = 1
+SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
 
 
 def _occupied(path: Path) -> UserError:
@@ -41,11 +46,17 @@ class RunFolder:
         self._metrics: TextIO | None = None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._written_at = -math.inf
+        self._kept: dict[str, Tensor] = {}  # on the host
+        self._unwritten: dict[str, Any] | None = (
+            None  # the record of kept weights that are not yet on their way to disk
+        )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._write()
         self._writer.shutdown()
         if self._metrics:
             self._metrics.close()
@@ -69,19 +80,36 @@ class RunFolder:
         """JSON has no NaN or infinity, so a figure that is not finite is written as null."""
         line = {name: value if value - value == 0 else None for name, value in metrics.items()}
         self._claim().write(json.dumps(line) + "\n")
+        if self.write_is_due:
+            self._write()
 
-    def save(self, parameters: Parameters, step: int, val_loss: float | None, plan: dict[str, Any]) -> None:
-        """Copies the weights as they are now, and writes them while training goes on."""
+    @property
+    def write_is_due(self) -> bool:
+        return time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES
+
+    def keep(self, parameters: Parameters, step: int, val_loss: float | None, plan: dict[str, Any]) -> None:
+        """Copies the weights as they are now. They are written in the background when that is due, or at the end."""
         self._claim()
         self._wait()
-        first = self._writing is None
-        tensors = {name: view.to("cpu", copy=True) for name, view in parameters.named(parameters.master).items()}
-        record = {"format": FORMAT_VERSION, "step": step, "val_loss": val_loss, "recipe": asdict(self._recipe), **plan}
+        self._unwritten = None  # a copy that is cut short must not be written
+        for name, view in parameters.named(parameters.master).items():
+            self._kept[name] = self._kept[name].copy_(view) if name in self._kept else view.to("cpu", copy=True)
+        self._unwritten = {
+            "format": FORMAT_VERSION,
+            "step": step,
+            "val_loss": val_loss,
+            "recipe": asdict(self._recipe),
+        } | plan
+
+    def _write(self) -> None:
+        record, first = self._unwritten, self._writing is None
+        if record is None:
+            return
 
         def write() -> None:
             if first:
                 write_description(self.path, self._recipe.model, self._tokenizer)
-            write_weights(self.path, tensors, step)
+            write_weights(self.path, self._kept, record["step"])
             write_text(self.path / "hotloop.json", json.dumps(record, indent=2) + "\n")
 
-        self._writing = self._writer.submit(write)
+        self._unwritten, self._written_at, self._writing = None, time.monotonic(), self._writer.submit(write)

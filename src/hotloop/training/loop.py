@@ -163,7 +163,8 @@ class _Loop:
                 if earlier:
                     self._record(*earlier, pause=False)
                 stopping = interrupted.is_set()
-                pause = stopping or number % recipe.val_every == 0 or number == recipe.steps
+                wanted = self.data.validation is not None or self.folder.write_is_due
+                pause = stopping or number == recipe.steps or (wanted and number % recipe.val_every == 0)
                 if pause or number == 1 or not self.step.ops.context.on_gpu:
                     self._record(*queued, pause=pause)
                     queued = None
@@ -218,7 +219,7 @@ class _Loop:
             return
         self.saved_step = number
         plan = {"micro_batch_tokens": self.step.micro_batch_tokens, "plan": dict(self.step.ops.context.plan)}
-        self.folder.save(parameters, number, self.last.get("val_loss"), plan)
+        self.folder.keep(parameters, number, self.last.get("val_loss"), plan)
 
     def _watch(self, number: int, norm: float, skipped: str | None) -> None:
         if not skipped:
