@@ -17,6 +17,7 @@ _TYPES = {
 def mend(patch):
     builder = interpreter.InterpreterBuilder
     patch_tensor, create_dot = interpreter._patch_lang_tensor, builder.create_dot
+    masked_load = builder.create_masked_load
 
     def allow_loop_bounds(tensor, scope):
         patch_tensor(tensor, scope)
@@ -34,6 +35,11 @@ def mend(patch):
         a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
         return create_dot(self, a, b, *rest)
 
+    def load(self, pointers, mask, *rest):
+        """A scalar comparison keeps its operands' type, which spreads to any mask that it is part of."""
+        return masked_load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest)
+
+    patch.setattr(builder, "create_masked_load", load)
     patch.setattr(interpreter, "_patch_lang_tensor", allow_loop_bounds)
     patch.setattr(interpreter, "_convert_float", convert)
     patch.setattr(builder, "create_dot", dot)
