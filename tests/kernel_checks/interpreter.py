@@ -35,9 +35,9 @@ def mend(patch):
         a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
         return create_dot(self, a, b, *rest)
 
-    def load(self, pointers, mask, *rest):
+    def load(self, pointers, mask, *rest, **options):
         """A scalar comparison keeps its operands' type, which spreads to any mask that it is part of."""
-        return masked_load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest)
+        return masked_load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest, **options)
 
     patch.setattr(builder, "create_masked_load", load)
     patch.setattr(interpreter, "_patch_lang_tensor", allow_loop_bounds)
