@@ -37,7 +37,9 @@ def mend(patch):
 
     def load(self, pointers, mask, *rest, **options):
         """A scalar comparison keeps its operands' type, which spreads to any mask that it is part of."""
-        return masked_load(self, pointers, interpreter.TensorHandle(mask.data.astype(bool), tl.int1), *rest, **options)
+        return masked_load(
+            self, pointers, interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1), *rest, **options
+        )
 
     patch.setattr(builder, "create_masked_load", load)
     patch.setattr(interpreter, "_patch_lang_tensor", allow_loop_bounds)
