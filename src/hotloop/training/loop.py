@@ -198,8 +198,12 @@ class _Loop:
             "tokens": self.last["tokens"] + count,
             "seconds": round(time.perf_counter() - self.began, 6),
         }
-        skipped = "a value outgrew its FP8 scale" if outcome.overflowed else None
-        if skipped := skipped or (None if math.isfinite(norm) else "its gradient is not finite"):
+        skipped = None
+        if outcome.overflowed:
+            skipped = "a value outgrew its FP8 scale"
+        elif not math.isfinite(norm):
+            skipped = "its gradient is not finite"
+        if skipped:
             self.last["skipped"] = True
         if pause:
             self._validate_and_save(number, healthy=math.isfinite(norm))
