@@ -190,8 +190,8 @@ def test_bad_keyword_is_explained(train, options, message):
 
 
 @pytest.mark.parametrize("val", [None, "none"])
-@pytest.mark.parametrize(("interval", "steps"), [(3600, [2, 8]), (0, [2, 4, 6, 8])])
-def test_weights_are_written_early_then_now_and_then_and_at_the_end(train, out, monkeypatch, val, interval, steps):
+@pytest.mark.parametrize(("interval", "steps"), [(3600, [8]), (0, [2, 4, 6, 8])])
+def test_weights_are_written_now_and_then_and_at_the_end(train, out, monkeypatch, val, interval, steps):
     written, write_weights = [], run_folder.write_weights
     monkeypatch.setattr(run_folder, "SECONDS_BETWEEN_WRITES", interval)
     monkeypatch.setattr(run_folder, "write_weights", lambda *given: (written.append(given[2]), write_weights(*given)))

@@ -1,7 +1,6 @@
 """The run folder: a Hugging Face model, its metrics, and a record of how it was made."""
 
 import json
-import math
 import os
 import tempfile
 import time
@@ -10,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+import torch
 from torch import Tensor
 
 from hotloop.checkpoint.huggingface import write_description, write_weights
@@ -46,11 +46,9 @@ class RunFolder:
         self._metrics: TextIO | None = None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._written_at = -math.inf
-        self._kept: dict[str, Tensor] = {}  # on the host
-        self._unwritten: dict[str, Any] | None = (
-            None  # the record of kept weights that are not yet on their way to disk
-        )
+        self._written_at = time.monotonic()
+        self._copy: Tensor | None = None  # of the masters, on the host
+        self._unwritten: tuple[dict[str, Tensor], dict[str, Any]] | None = None  # its views, and their record
 
     def __enter__(self) -> Self:
         return self
@@ -92,24 +90,21 @@ class RunFolder:
         self._claim()
         self._wait()
         self._unwritten = None  # a copy that is cut short must not be written
-        for name, view in parameters.named(parameters.master).items():
-            self._kept[name] = self._kept[name].copy_(view) if name in self._kept else view.to("cpu", copy=True)
-        self._unwritten = {
-            "format": FORMAT_VERSION,
-            "step": step,
-            "val_loss": val_loss,
-            "recipe": asdict(self._recipe),
-        } | plan
+        master = parameters.master
+        if self._copy is None:  # into pinned memory, a copy takes about as long as a small step
+            self._copy = torch.empty_like(master, device="cpu", pin_memory=master.is_cuda)
+        record = {"format": FORMAT_VERSION, "step": step, "val_loss": val_loss, "recipe": asdict(self._recipe)}
+        self._unwritten = parameters.named(self._copy.copy_(master)), record | plan
 
     def _write(self) -> None:
-        record, first = self._unwritten, self._writing is None
-        if record is None:
+        if self._unwritten is None:
             return
+        (weights, record), first = self._unwritten, self._writing is None
 
         def write() -> None:
             if first:
                 write_description(self.path, self._recipe.model, self._tokenizer)
-            write_weights(self.path, self._kept, record["step"])
+            write_weights(self.path, weights, record["step"])
             write_text(self.path / "hotloop.json", json.dumps(record, indent=2) + "\n")
 
         self._unwritten, self._written_at, self._writing = None, time.monotonic(), self._writer.submit(write)
