@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks import worker
 from hotloop.doctor import report
 from hotloop.training.options import flag
+from hotloop.training.recipe import Paths
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["benchmarks.worker", "torch._dynamo"])  # saves each run some seconds of importing
@@ -41,13 +42,33 @@ class Measurement:
         return [math.nan if line["loss"] is None else line["loss"] for line in self.metrics]
 
     @property
+    def val_loss(self) -> float:
+        """The best, which is the one whose weights a run keeps."""
+        return min(line["val_loss"] for line in self.metrics if "val_loss" in line)
+
+    @property
     def skipped(self) -> int:
         return sum("skipped" in line for line in self.metrics)
 
 
-def measure(system: str, data: str, options: dict[str, Any]) -> Measurement:
-    with ProcessPoolExecutor(1, _PROCESSES) as process:
-        return Measurement(*process.submit(worker.run, system, data, options).result())
+class Contender:
+    """A run in a process of its own. It compiles at once, beside others, but trains only when it is measured."""
+
+    def __init__(self, system: str, data: Paths, options: dict[str, Any]) -> None:
+        self._pipe, theirs = _PROCESSES.Pipe()
+        self._process = _PROCESSES.Process(target=worker.run, args=(theirs, system, data, options), daemon=True)
+        with theirs:
+            self._process.start()
+
+    def wait_until_ready(self) -> None:
+        self._pipe.poll(None)
+
+    def measure(self) -> Measurement:
+        self._pipe.recv()
+        self._pipe.send("go")
+        result = Measurement(*self._pipe.recv())
+        self._process.join()
+        return result
 
 
 def machine() -> str:

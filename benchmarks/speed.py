@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.measure import Measurement, machine, measure, seconds_to_first_step
+from benchmarks.measure import Contender, Measurement, machine, seconds_to_first_step
 
 
 class Case(NamedTuple):
@@ -78,21 +78,24 @@ def main() -> None:
     results: dict[str, Any] = {"machine": machine(), "rows": []}
     print(results["machine"])
 
-    for name in arguments.cases:
-        if name == "start":
-            with tempfile.TemporaryDirectory() as caches:
-                for state in "empty", "warm":
-                    seconds = seconds_to_first_step(arguments.data, common | CASES["124m"].options, caches)
-                    results[f"seconds to first step, {state} caches"] = round(seconds, 1)
-                    print(f"Launch to first step with {state} caches: {seconds:.1f} s", flush=True)
-        else:
-            case = CASES[name]
-            baseline = measure(case.baseline, arguments.data, common | case.options)
-            results["rows"].append(_row(name, case.baseline, baseline, baseline))
-            for precision in case.precisions:
-                result = measure("hotloop", arguments.data, common | case.options | {"precision": precision})
-                results["rows"].append(_row(name, f"hotloop {precision}", result, baseline))
-        arguments.json.write_text(json.dumps(results))
+    if "start" in arguments.cases:
+        with tempfile.TemporaryDirectory() as caches:
+            for state in "empty", "warm":
+                seconds = seconds_to_first_step(arguments.data, common | CASES["124m"].options, caches)
+                results[f"seconds to first step, {state} caches"] = round(seconds, 1)
+                print(f"Launch to first step with {state} caches: {seconds:.1f} s", flush=True)
+
+    cases = {name: CASES[name] for name in arguments.cases if name != "start"}
+    baselines = {name: Contender(case.baseline, arguments.data, common | case.options) for name, case in cases.items()}
+    for contender in baselines.values():  # nothing is timed while anything compiles
+        contender.wait_until_ready()
+    for name, case in cases.items():
+        baseline = baselines[name].measure()
+        results["rows"].append(_row(name, case.baseline, baseline, baseline))
+        for precision in case.precisions:
+            result = Contender("hotloop", arguments.data, common | case.options | {"precision": precision}).measure()
+            results["rows"].append(_row(name, f"hotloop {precision}", result, baseline))
+    arguments.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

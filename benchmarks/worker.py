@@ -7,10 +7,14 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cache
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo
+import torch._functorch.config
 from torch import Tensor, nn
 
 import hotloop
@@ -21,7 +25,7 @@ from hotloop.model.parameters import Parameters
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.training.options import Options
-from hotloop.training.recipe import Data, Recipe, resolve
+from hotloop.training.recipe import Data, Paths, Recipe, resolve
 from hotloop.training.step import Outcome
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -37,11 +41,10 @@ def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) 
         return peer, peer
     with context.device:
         model = Baseline(recipe.model, weights)
-    modes = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}
-    return model, torch.compile(model, mode=modes[system]) if modes[system] else model
+    return model, torch.compile(model, mode="default" if system == "compiled" else system)
 
 
-def train_peer(system: str, files: str, out: Path, **options: Any) -> None:
+def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
     chosen = Options(**options)
     context = Context(chosen.device)
     recipe, data = resolve(files, chosen)
@@ -88,8 +91,25 @@ def train_peer(system: str, files: str, out: Path, **options: Any) -> None:
                 metrics.write(json.dumps(line | ({"val_loss": validate()} if validating and not queued else {})) + "\n")
 
 
-def run(system: str, data: str, options: dict[str, Any]) -> tuple[list[dict[str, Any]], float]:
-    """The metrics of each step, and the most GiB that PyTorch's allocator held on the GPU."""
+def run(parent: Connection, system: str, data: Paths, options: dict[str, Any]) -> None:
+    """Sends word when it is ready, which for the baseline is once it has compiled, and waits for its turn.
+
+    Then sends the metrics of each step, and the most GiB that PyTorch's allocator held on the GPU.
+    """
+
+    @cache
+    def await_turn() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        parent.send("ready")
+        parent.recv()
+
+    if system in ("hotloop", "transformers"):
+        await_turn()
+    else:
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+        torch._dynamo.on_compile_end(lambda _: await_turn())
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
         if system == "hotloop":
@@ -97,4 +117,4 @@ def run(system: str, data: str, options: dict[str, Any]) -> tuple[list[dict[str,
         else:
             train_peer(system, data, out, **options)
         metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return metrics, torch.cuda.max_memory_reserved() / 2**30
+    parent.send((metrics, torch.cuda.max_memory_reserved() / 2**30))
