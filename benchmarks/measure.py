@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import worker
+from hotloop.data.sources import Paths
 from hotloop.doctor import report
-from hotloop.training.options import flag
-from hotloop.training.recipe import Paths
+from hotloop.options import flag
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["benchmarks.worker", "torch._dynamo"])  # saves each run some seconds of importing

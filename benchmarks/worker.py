@@ -21,11 +21,12 @@ import hotloop
 from benchmarks.baseline import Baseline, Transformers
 from hotloop.checkpoint.huggingface import write_description
 from hotloop.data.batches import Batch, validation_batches
+from hotloop.data.sources import Paths
 from hotloop.model.parameters import Parameters
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.training.options import Options
-from hotloop.training.recipe import Data, Paths, Recipe, resolve
+from hotloop.training.recipe import Data, Recipe, resolve
 from hotloop.training.step import Outcome
 
 Loss = Callable[[Tensor, Tensor], Tensor]

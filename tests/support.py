@@ -13,9 +13,9 @@ from hotloop.model.config import ModelConfig
 from hotloop.model.gpt2 import GPT2
 from hotloop.model.parameters import Parameters, parameter_shapes
 from hotloop.ops.twin import TwinOps
+from hotloop.options import flag
 from hotloop.runtime.context import Context
 from hotloop.training.optimizer import Optimizer
-from hotloop.training.options import flag
 from hotloop.training.step import Step
 
 SMALL = ModelConfig(layers=2, heads=2, width=16, context=50, vocabulary=65)

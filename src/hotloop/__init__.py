@@ -6,13 +6,20 @@ from typing import TYPE_CHECKING, Any
 from hotloop.errors import DeviceError, UserError
 
 if TYPE_CHECKING:
+    from hotloop.inference.model import Model, load
     from hotloop.runtime.context import Context
     from hotloop.training.loop import Run, train
 
-__all__ = ["Context", "DeviceError", "Run", "UserError", "train"]
+__all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "train"]
 
 # Imported on first use: PyTorch takes seconds to load, and `hotloop --help` does not need it.
-_HOMES = {"Context": "runtime.context", "Run": "training.loop", "train": "training.loop"}
+_HOMES = {
+    "Context": "runtime.context",
+    "Model": "inference.model",
+    "Run": "training.loop",
+    "load": "inference.model",
+    "train": "training.loop",
+}
 
 
 def __getattr__(name: str) -> Any:

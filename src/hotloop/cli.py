@@ -2,13 +2,18 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from hotloop.commands import RUN
 from hotloop.errors import DeviceError, UserError
-from hotloop.training.options import Options, flag
+from hotloop.inference.options import Evaluation, Loading, Sampling
+from hotloop.options import Checked, flag
+from hotloop.serving.options import Serving
+from hotloop.training.options import Options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,25 +23,37 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         """Refuses what it does not know, so that the message points to the help of the command, not the program."""
         known, unknown = super().parse_known_args(*arguments, **options)
+        if unknown and "prompts" in known and not any(word.startswith("-") for word in unknown):
+            known.prompts, unknown = [*known.prompts, *unknown], []  # argparse takes them only before any option
         if unknown:
             self.error(f"unrecognized arguments: {' '.join(unknown)}")
         return known, unknown
 
 
-def _add_options(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
-    options = [option for option in fields(Options) if not only or option.name in only]
+def _add_options(parser: argparse.ArgumentParser, *sets: type[Checked], only: Sequence[str] = ()) -> None:
+    options = [option for each in sets for option in fields(each) if not only or option.name in only]
     groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(x.metadata["group"] for x in options)}
     for option in options:
         rules = option.metadata
         how: dict[type, dict[str, Any]] = {
             bool: {"action": argparse.BooleanOptionalAction},
-            list: {"nargs": "+", "metavar": "DATA"},
+            list: {"action": "append", "metavar": rules["repeated"]}
+            if "repeated" in rules
+            else {"nargs": "+", "metavar": "DATA"},
             int: {"type": int, "metavar": "N"},
             float: {"type": float, "metavar": "X"},
             str: {"choices": rules.get("choices"), "type": str.lower if "choices" in rules else str},
         }
         group = groups[rules["group"]]
         group.add_argument(flag(option.name), help=rules["help"], default=argparse.SUPPRESS, **how[rules["kind"]])
+
+
+def _with_model(commands: Any, name: str, text: str, usage: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=text, usage=f"%(prog)s MODEL {usage}[options]", allow_abbrev=False
+    )
+    parser.add_argument("model", metavar="MODEL", help="a run folder, or a Hugging Face folder or name")
+    return parser
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,27 +64,30 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("data", nargs="+", metavar="DATA", help="text or token files, folders or globs")
     train.add_argument("--out", required=True, metavar="DIR", help="the run folder, which transformers loads as it is")
-    _add_options(train)
+    _add_options(train, Options)
+
+    generate = _with_model(commands, "generate", "continue prompts", "[PROMPT...] ")
+    generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: a prompt a line from standard input")
+    generate.add_argument(
+        "--file", metavar="FILE", help="read a prompt a line from here, or with - from standard input"
+    )
+    generate.add_argument("--json", action="store_true", help="print a JSON object a prompt")
+    _add_options(generate, Sampling, Loading)
+
+    evaluate = _with_model(commands, "eval", "measure perplexity, LAMBADA or HellaSwag", "DATA... ")
+    evaluate.add_argument("data", nargs="+", metavar="DATA", help="text or token files; JSON Lines for the two tasks")
+    evaluate.add_argument("--json", action="store_true", help="print a JSON object")
+    _add_options(evaluate, Evaluation, Loading)
+
+    serve = _with_model(commands, "serve", "answer OpenAI's completion API over HTTP", "")
+    _add_options(serve, Serving, Loading)
+
     doctor = commands.add_parser("doctor", help="show the device, the libraries, and which kernels will run")
-    _add_options(doctor, only=("device",))
+    _add_options(doctor, Options, only=("device",))
     demo = commands.add_parser("demo", help="train a small model on Python's own text, and print a sample")
     demo.add_argument("--steps", type=int, default=400, metavar="N", help="default: %(default)s")
-    _add_options(demo, only=("device", "precision"))
+    _add_options(demo, Options, only=("device", "precision"))
     return parser
-
-
-def _run(command: str, **arguments: Any) -> object:
-    if command == "doctor":
-        from hotloop.doctor import report
-
-        return report(**arguments)
-    if command == "demo":
-        from hotloop.demo import demo
-
-        return demo(**arguments)
-    from hotloop.training.loop import train
-
-    return train(**arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,10 +95,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
-        print(_run(**vars(_parser().parse_args(arguments))))
+        given = vars(_parser().parse_args(arguments))
+        RUN[given.pop("command")](**given)
     except (UserError, DeviceError) as error:
         print(f"hotloop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130
     finally:

@@ -1,4 +1,4 @@
-"""Writing a model as a Hugging Face folder."""
+"""Writing a model as a Hugging Face folder. `source.py` reads one."""
 
 import json
 from collections.abc import Mapping

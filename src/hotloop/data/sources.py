@@ -3,6 +3,7 @@
 import codecs
 import glob
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from pathlib import Path
 from hotloop.errors import UserError
 
 log = logging.getLogger("hotloop")
+
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 BLOCK_CHARACTERS = 1 << 16
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -23,6 +26,10 @@ _REFUSED = {
     ),
     (".pkl", ".pickle"): "pickles are not read. For nanoGPT's character data, use its text with --tokenizer chars",
 }
+
+
+def as_list(paths: Paths) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def is_token_file(path: Path) -> bool:
@@ -55,6 +62,19 @@ def read_blocks(path: Path) -> Iterator[str]:
                 raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8, or leave it out.")
             line += block.count("\n")
             yield block
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The same text, line by line, without the line endings."""
+    open_line: list[str] = []
+    for block in read_blocks(path):
+        *ended, rest = block.split("\n")
+        for line in ended:
+            yield "".join([*open_line, line])
+            open_line.clear()
+        open_line.append(rest)
+    if last := "".join(open_line):
+        yield last
 
 
 @contextmanager

@@ -2,13 +2,15 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from hotloop.data.cache import cached
+from hotloop.data.hub import fetch, is_hub_name
 from hotloop.data.sources import is_token_file, read_blocks
 from hotloop.data.vocabulary import END_OF_TEXT, NO_UNKNOWN_TOKEN, bpe_vocabulary, byte_vocabulary, character_vocabulary
 from hotloop.errors import UserError
@@ -73,6 +75,19 @@ class Tokenizer:
         """The text of `ids`, end-of-text markers included."""
         return str(self._backend.decode(list(ids), skip_special_tokens=False))
 
+    def count_bytes(self, ids: NDArray[np.int32]) -> int:
+        """The length of their text in UTF-8. End-of-text is not text."""
+        ids = ids[ids != self.end_of_text]
+        if not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
+            return len(self.decode(ids.tolist()).encode())
+        # Such a vocabulary spells each byte with one character. Decoding would miscount a character cut in two.
+        added = self._backend.get_added_tokens_decoder()
+        counted = zip(*(column.tolist() for column in np.unique(ids, return_counts=True)), strict=True)
+        return sum(
+            times * len(added[token].content.encode() if token in added else self._backend.id_to_token(token) or "")
+            for token, times in counted
+        )
+
     def files(self) -> dict[str, str]:
         """File names and contents (to be written as UTF-8) from which transformers loads this very tokenizer."""
         config = {
@@ -110,10 +125,9 @@ def load_tokenizer(spec: str, files: Sequence[Path]) -> Tokenizer:
     if path.is_file():
         return _read(path)
     # A new run's folder may well be called gpt2, and must not hide the default tokenizer.
-    name = "openai-community/gpt2" if spec == "gpt2" else spec
-    if Path(name).is_dir() or name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if spec != "gpt2" and (path.is_dir() or not is_hub_name(spec)):
         raise UserError(f"There is no tokenizer.json at '{spec}'. {_CHOICES}")
-    return _read(_download(name))
+    return _read(_download(spec))
 
 
 def _read(path: Path) -> Tokenizer:
@@ -145,18 +159,7 @@ def _learn_bpe(spec: str, files: Sequence[Path]) -> Tokenizer:
 
 
 def _download(name: str) -> Path:
-    """The tokenizer.json of a Hugging Face repository. A cached copy is used without touching the network."""
-    import huggingface_hub as hub
-
     try:
-        path = hub.try_to_load_from_cache(name, "tokenizer.json")
-        if not isinstance(path, str):
-            # With no network the download retries for a long time. This request fails at once.
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, "tokenizer.json"), timeout=10)
-            path = hub.hf_hub_download(name, "tokenizer.json")
-    except Exception as error:  # the classes depend on the HTTP library, which differs between hub releases
-        raise UserError(
-            f"Cannot fetch tokenizer.json of '{name}' from Hugging Face ({type(error).__name__}): "
-            f"check the name and the network.\n{_CHOICES}"
-        ) from error
-    return Path(path)
+        return fetch(name, "tokenizer.json")
+    except UserError as error:
+        raise UserError(f"{error}\n{_CHOICES}") from error

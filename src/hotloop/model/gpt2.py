@@ -1,6 +1,6 @@
 """GPT-2, forward and backward, written once against the ops. Backward reads as forward reversed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
@@ -64,29 +64,39 @@ class GPT2:
     def dropout_places(self) -> int:
         return 1 + 3 * self.config.layers
 
+    def packed(self, positions: Tensor) -> Attend:
+        """Causal attention within each document, for any layer."""
+        ops, packing = self.ops, self.ops.pack(positions)
+        return lambda qkv, dropout, reader: ops.attention(qkv, packing, self.config.heads, dropout, reader)
+
     def _forward(
-        self, tokens: Tensor, positions: Tensor, dropouts: Dropouts, tape: list[BlockSaved] | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        dropouts: Dropouts,
+        tape: list[BlockSaved] | None = None,
+        attends: Iterable[Attend] | None = None,
     ) -> tuple[Operand, Saved]:
         """The final norm's output. What the blocks save goes on `tape`, if there is one."""
         ops, config, w = self.ops, self.config, self.weights
-        packing = ops.pack(positions)
-
-        def attend(qkv: Tensor, dropout: Dropout | None, reader: Weight) -> tuple[Operand, Saved]:
-            return ops.attention(qkv, packing, config.heads, dropout, reader)
-
+        attends = attends or repeat(self.packed(positions), config.layers)
         stream = Stream(None, ops.embed(tokens, positions, w.tokens, w.positions), None, next(dropouts))
-        for block_weights in w.blocks:
+        for block_weights, attend in zip(w.blocks, attends, strict=True):
             stream, saved = block(ops, config, block_weights, stream, attend, dropouts)
             if tape is not None:
                 tape.append(saved)
         return ops.add_norm(stream, w.final_norm, config.epsilon, w.tokens)[1:]
 
-    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """(tokens, vocabulary), in the masters' precision."""
-        x, _ = self._forward(tokens, positions, repeat(None))
+    def hidden(self, tokens: Tensor, positions: Tensor, attends: Iterable[Attend] | None = None) -> Tensor:
+        """What the head reads, without dropout. `attends`, one for each layer, replaces `packed`."""
+        x, _ = self._forward(tokens, positions, repeat(None), attends=attends)
         assert isinstance(x, Tensor), "FP8 is for training only"
+        return x
+
+    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """(tokens, vocabulary), in the masters' precision, and not shifted."""
         table = self.weights.tokens.master[: self.config.vocabulary]
-        return x.to(table.dtype) @ table.T
+        return self.hidden(tokens, positions).to(table.dtype) @ table.T
 
     def losses(self, tokens: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
         """Each token's loss, without dropout."""

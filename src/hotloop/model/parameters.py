@@ -70,7 +70,7 @@ class Parameters:
 
     matrix_names = tuple(name for name, shape in _block_shapes(1).items() if len(shape) == 2)
 
-    def __init__(self, config: ModelConfig, ops: Ops, fp8: bool = False) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, fp8: bool = False, trainable: bool = True) -> None:
         self.config, self.ops = config, ops
         self._shapes = parameter_shapes(config) | {"wte.weight": (config.padded_vocabulary, config.width)}
         self._starts, size = {}, 0
@@ -83,7 +83,7 @@ class Parameters:
         device = ops.context.device
         self.master = torch.zeros(size, dtype=torch.promote_types(ops.dtype, torch.float32), device=device)
         self.working = self.master.to(ops.dtype)  # the same tensor, unless the type is narrower
-        self.gradient = torch.zeros_like(self.master)
+        self.gradient = torch.zeros_like(self.master, device=device if trainable else "meta")
         # The head's narrow copies are centred on this row. That shifts all of a token's logits alike, which the softmax
         # ignores. Trained logits lie far from zero (near -100 in released GPT-2), where few bits are coarse.
         self.middle = None if self.working is self.master else self.master.new_zeros(config.width)

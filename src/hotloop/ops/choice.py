@@ -6,7 +6,7 @@ import sys
 import torch
 
 from hotloop.errors import UserError
-from hotloop.ops.protocol import Ops
+from hotloop.ops.protocol import DecodingOps, Ops
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
@@ -25,7 +25,7 @@ def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
     """The type of the activations. With fp8 that is bf16: only the operands of products are narrower."""
     has_bf16 = facts.capability >= 80
     if precision == "fp16":
-        raise UserError("This release does not train in fp16. Use --precision bf16 or fp32.")
+        raise UserError("This release does not run in fp16. Use --precision bf16 or fp32.")
     if precision == "fp8" and facts.capability not in (89, 90):
         raise UserError(
             f"--precision fp8 needs a Hopper or Ada GPU (H100, L40S, RTX 4090), not this {facts.name}. Leave it out."
@@ -80,6 +80,13 @@ def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, bac
         raise UserError(f"Cannot use --backend kernels: {obstacle}.")
     log.warning("Using plain PyTorch, which is slower: %s.", obstacle)
     return TwinOps(context, dtype)
+
+
+def choose_decoding_ops(ops: Ops) -> DecodingOps:
+    """What makes single tokens, for a model whose passes run on `ops`."""
+    if not isinstance(ops, TwinOps):
+        log.warning("Prompts are read on hotloop's kernels. Each new token is made in plain PyTorch, which is slower.")
+    return TwinOps(ops.context, ops.dtype)
 
 
 def check_fp8(ops: Ops, head_size: int, passes: list[int]) -> None:

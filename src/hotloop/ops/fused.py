@@ -34,6 +34,7 @@ def _working(weight: Weight | None) -> Tensor | None:
 class FusedOps:
     dtype = torch.bfloat16
     name = "hotloop's kernels"
+    fixed_shapes = True
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -154,6 +155,9 @@ class FusedOps:
         if source.bias and partials is not None:
             self._store_sums(partials[None], [source.bias])
         return d_qkv
+
+    def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
+        torch.mm(x, table.working.T, out_dtype=out.dtype, out=out)
 
     def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
         losses = self.context.empty(len(x))

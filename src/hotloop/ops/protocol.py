@@ -82,6 +82,7 @@ class Ops(Protocol):
     context: Context
     dtype: torch.dtype
     name: str
+    fixed_shapes: bool  # whether each new shape costs much to `prepare`
 
     def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
         """For each work, the fastest way to do it again and again. Call it inside `with context`.
@@ -124,6 +125,9 @@ class Ops(Protocol):
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         """`source` is the layer that made `qkv`."""
 
+    def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
+        """Fills `out` with float32 logits for all rows of `table`. Each token's are shifted by a number of its own."""
+
     def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
         """Each token's cross-entropy over the first `vocabulary` rows of `table`. Zero where the target is negative."""
 
@@ -153,3 +157,17 @@ class Ops(Protocol):
 
     def publish(self, weight: Weight) -> None:
         """Only rewrites the working copies."""
+
+
+class DecodingOps(Ops, Protocol):
+    """For one new token of each of several texts."""
+
+    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        """Adds each row's key and value to `cache`, (slots, 2, heads, context, size), and attends to all up to them."""
+
+    def sample(self, logits: Tensor, settings: Tensor, draws: Tensor, out: Tensor) -> None:
+        """Picks a token for each row. `settings` is (3, rows): temperature, then top-k, then top-p, applied in turn.
+
+        Tokens that tie with the last one kept are kept too. In order of id, the kept ones share out [0, 1) by their
+        probabilities, and the row's number in `draws` falls to one of them.
+        """

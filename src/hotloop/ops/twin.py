@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hotloop.ops.philox import drop, kept
 from hotloop.ops.protocol import Affine, Saved, Stream, StreamGradient, Update, Weight
+from hotloop.ops.sampling import pick
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, narrowed, probability_scale
 from hotloop.runtime.random import Dropout
@@ -59,6 +60,7 @@ def _attend(qkv: Tensor, first: int, length: int, heads: int, dropout: Dropout |
 class TwinOps:
     """Activations are stored in `dtype`. Norms, the loss and the update are computed in the masters' type."""
 
+    fixed_shapes = False
     name = "plain PyTorch"
 
     def __init__(self, context: Context, dtype: torch.dtype) -> None:
@@ -158,6 +160,21 @@ class TwinOps:
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         out, leaf = saved
         return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
+
+    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+        by_head, mixed = qkv.view(len(qkv), 3, cache.shape[2], 1, -1), []
+        for row, slot, position in zip(by_head, slots.tolist(), positions.tolist(), strict=True):
+            seen = cache[slot, :, :, : position + 1]
+            seen[:, :, position:] = row[1:]
+            mixed.append(F.scaled_dot_product_attention(row[:1], seen[:1], seen[1:]))
+        return torch.cat(mixed).flatten(1)
+
+    def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
+        out.copy_(F.linear(x, table.working))
+
+    def sample(self, logits: Tensor, settings: Tensor, draws: Tensor, out: Tensor) -> None:
+        rows = zip(logits, settings.T.tolist(), draws.tolist(), strict=True)
+        out.copy_(torch.stack([pick(row, draw, *setting) for row, setting, draw in rows]))
 
     def _scored(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """For some tokens at a time: their inputs, targets, log-probabilities and losses."""

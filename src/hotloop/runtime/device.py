@@ -1,5 +1,6 @@
 """Choosing a device, and the facts about it that launch grids and tiles are sized from."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,3 +58,11 @@ def find_device(name: str | torch.device | None = None) -> torch.device:
             f"There is no device {name}: PyTorch sees {count} GPUs. Run `hotloop doctor`, or use --device cpu."
         )
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def available_memory(device: torch.device) -> int:
+    """In bytes: what is free on a GPU, and all that there is on the host."""
+    if device.type == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

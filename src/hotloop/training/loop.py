@@ -1,6 +1,5 @@
 """The training loop."""
 
-import difflib
 import logging
 import math
 import os
@@ -9,13 +8,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hotloop.data.batches import validation_batches
+from hotloop.data.sources import Paths
 from hotloop.errors import DeviceError, UserError
 from hotloop.model.parameters import Parameters, count_parameters
 from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
@@ -26,7 +26,7 @@ from hotloop.training.optimizer import Optimizer
 from hotloop.training.options import Options
 from hotloop.training.profile import profile
 from hotloop.training.progress import Progress
-from hotloop.training.recipe import Data, Paths, Recipe, resolve
+from hotloop.training.recipe import Data, Recipe, resolve
 from hotloop.training.step import Outcome, Step
 
 log = logging.getLogger("hotloop")
@@ -60,7 +60,7 @@ class Run:
 
 def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
     """Trains a GPT-2 from scratch on `data`, into the folder `out`. `options` are those of `hotloop train`."""
-    chosen, path = _options(options), Path(out).expanduser()
+    chosen, path = Options.of(options), Path(out).expanduser()
     try:
         check_usable(path)
         context = Context(chosen.device, seed=chosen.seed, checked=not chosen.graph)
@@ -82,16 +82,6 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
         raise UserError(
             f"Cannot write {error.filename or path}: {error.strerror or error}. Check the path and the disk."
         ) from error
-
-
-def _options(keywords: dict[str, Any]) -> Options:
-    known = [option.name for option in fields(Options)]
-    for name in keywords:
-        if name not in known:
-            similar = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean '{similar[0]}'?" if similar else f"The options are {', '.join(known)}."
-            raise UserError(f"There is no option '{name}'. {hint}")
-    return Options(**keywords)
 
 
 def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data, options: Options) -> Step:

@@ -1,26 +1,15 @@
 """How many windows to take in one pass, and the refusal of what cannot fit."""
 
-import os
-
-import torch
-
 from hotloop.errors import UserError
 from hotloop.model.parameters import count_parameters
 from hotloop.ops.protocol import Ops
 from hotloop.ops.twin import TwinOps
+from hotloop.runtime.device import available_memory
 from hotloop.training.recipe import Recipe
 
 _GIB = 2**30
 MAX_BATCH_TOKENS = 2**26
 MAX_PASS_TOKENS = 2**21  # well inside what a launch grid can count
-
-
-def _available(ops: Ops) -> int:
-    device = ops.context.device
-    if not ops.context.on_gpu:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _needed(recipe: Recipe, ops: Ops, rows: int) -> int:
@@ -35,7 +24,7 @@ def _needed(recipe: Recipe, ops: Ops, rows: int) -> int:
 
 
 def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -> int:
-    context, available = recipe.model.context, _available(ops)
+    context, available = recipe.model.context, available_memory(ops.context.device)
     if recipe.batch_tokens > MAX_BATCH_TOKENS:
         raise UserError(f"A step takes at most {MAX_BATCH_TOKENS:,} tokens. Lower --batch-tokens or --context.")
     if micro_batch_tokens is None:

@@ -2,20 +2,16 @@
 
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from hotloop.data.batches import Batch, training_batch, windows_per_epoch
 from hotloop.data.corpus import Corpus, load_corpus
-from hotloop.data.sources import find_files, is_token_file
+from hotloop.data.sources import Paths, as_list, find_files, is_token_file
 from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import count_parameters
 from hotloop.training.options import SIZES, Options
-
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
@@ -54,14 +50,10 @@ class Recipe:
         return min(step / max(self.warmup_steps, 1), 1.0, 2 * (self.steps + 1 - step) / self.steps)
 
 
-def _files(paths: Paths) -> list[Path]:
-    return find_files([os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)])
-
-
 def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
-    files = _files(paths)
+    files = find_files(as_list(paths))
     no_validation = options.val in ("none", ["none"])
-    val_files = [] if options.val is None or no_validation else _files(options.val)
+    val_files = [] if options.val is None or no_validation else find_files(as_list(options.val))
     if overlap := {file.resolve() for file in val_files}:
         files = [file for file in files if file.resolve() not in overlap] or files
 

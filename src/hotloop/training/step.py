@@ -14,6 +14,7 @@ from hotloop.model.gpt2 import GPT2, Dropouts
 from hotloop.model.scales import Scales
 from hotloop.runtime.fp8 import FACTOR
 from hotloop.runtime.random import Dropout
+from hotloop.runtime.transfer import Arriving, send
 from hotloop.training.optimizer import Optimizer
 
 _MOST_SETTLING_PASSES = 12
@@ -23,21 +24,17 @@ class Outcome:
     """A step's figures on their way to the host. Reading them waits for that step, but not for later ones."""
 
     def __init__(self, figures: Tensor) -> None:
-        self._figures = figures.to("cpu", non_blocking=True, copy=True)
-        self._arrived = torch.cuda.current_stream().record_event() if figures.is_cuda else None
+        self._figures = Arriving(figures)
 
     def read(self) -> tuple[float, float]:
         """The mean loss and the gradient norm."""
-        if self._arrived:
-            self._arrived.synchronize()
-        loss, norm = self._figures[:2].tolist()
+        loss, norm = self._figures.read()[0][:2].tolist()
         return loss, norm
 
     @property
     def overflowed(self) -> bool:
         """Whether the update was skipped because a value outgrew its FP8 scale."""
-        self.read()
-        return bool(self._figures[2])
+        return bool(self._figures.read()[0][2])
 
 
 class Step:
@@ -81,14 +78,10 @@ class Step:
         tokens, positions, targets = self._batch[:, : self.micro_batch_tokens]
         self._summed_loss += self._scoring.losses(tokens, positions, targets).sum(dtype=torch.float64)
 
-    def _send(self, values: Tensor, target: Tensor) -> None:
-        """From pinned memory the copy is only queued, so the host goes on to load the next batch."""
-        target.copy_(values.pin_memory() if target.is_cuda else values, non_blocking=True)
-
     def _launch(self, batch: Batch, rate: float, muon_rate: float, enabled: bool) -> None:
         controls = torch.tensor([1 / max(batch.count, 1), rate, muon_rate, enabled], dtype=self._controls.dtype)
-        self._send(torch.from_numpy(batch.array), self._batch)
-        self._send(controls, self._controls)
+        send(torch.from_numpy(batch.array), self._batch)
+        send(controls, self._controls)
         self._run_training()
 
     def _find_scales(self, scales: Scales, batch: Batch) -> None:
@@ -114,7 +107,7 @@ class Step:
         self._summed_loss.zero_()
         count = 0
         for batch in batches:
-            self._send(torch.from_numpy(batch.array), self._batch[:, : self.micro_batch_tokens])
+            send(torch.from_numpy(batch.array), self._batch[:, : self.micro_batch_tokens])
             self._run_scoring()
             count += batch.count
         return self._summed_loss.item() / count

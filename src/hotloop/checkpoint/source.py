@@ -1,0 +1,120 @@
+"""Reading a model from a Hugging Face folder or repository. A run folder is one too."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from hotloop.checkpoint.huggingface import WEIGHTS
+from hotloop.data.hub import AbsentFileError, fetch, is_hub_name
+from hotloop.data.sources import read_blocks, reading
+from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.errors import UserError
+from hotloop.model.config import ModelConfig
+from hotloop.model.parameters import parameter_shapes
+
+log = logging.getLogger("hotloop")
+
+# The keys of config.json, with transformers' defaults, in the order of `ModelConfig`.
+_SHAPE = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257}
+# Options that change the maths, and the values that hotloop computes.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "model_type": ("gpt2",),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "tie_word_embeddings": (True,),
+    "add_cross_attention": (False,),
+    "pruned_heads": ({},),
+}
+
+
+class Source:
+    """Where a model's files are. A folder of the same name comes before a repository."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name, path = os.fspath(name), Path(name).expanduser()
+        with reading(path):
+            self._folder = path if self.name and path.is_dir() else None
+            if not self._folder and (path.exists() or not is_hub_name(self.name)):
+                raise UserError(f"'{name}' is not a model. Give a run folder, or a Hugging Face folder or name.")
+
+    def _find(self, file: str) -> Path | None:
+        if self._folder:
+            with reading(self._folder):
+                return self._folder / file if (self._folder / file).exists() else None
+        try:
+            return fetch(self.name, file)
+        except AbsentFileError:
+            return None
+        except UserError as error:
+            raise UserError(f"There is no folder '{self.name}'. {error}") from error
+
+    def _need(self, file: str) -> Path:
+        if path := self._find(file):
+            return path
+        if self._folder:
+            raise UserError(f"{self.name} has no {file}. Give a run folder, or one that `save_pretrained` wrote.")
+        raise UserError(f"There is no folder '{self.name}', nor a {file} under that name on Hugging Face. Check it.")
+
+    def _json(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads("".join(read_blocks(path))).items())
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"{path} is not a JSON object ({error}). Restore it from the model's origin.") from error
+
+    def config(self) -> ModelConfig:
+        fields = self._json(self._need("config.json"))
+        shape = _SHAPE | {key: fields[key] for key in _SHAPE if key in fields}
+        epsilon = fields.get("layer_norm_epsilon", 1e-5)
+        if not all(type(size) is int and size > 0 for size in shape.values()) or type(epsilon) not in (int, float):
+            raise UserError(f"{self.name}: config.json holds a size that is not a positive number. Mend it.")
+        for key, values in (_SUPPORTED | {"n_inner": (None, 4 * shape["n_embd"])}).items():
+            if fields.get(key, values[0]) not in values:
+                raise UserError(
+                    f"{self.name} has {key} = {json.dumps(fields[key])}, and hotloop runs only "
+                    f"{' or '.join(map(json.dumps, values))}. Use transformers for this model."
+                )
+        layers, heads, width, context, vocabulary = shape.values()
+        exact = fields.get("activation_function") == "gelu"
+        return ModelConfig(layers, heads, width, context, vocabulary, exact, epsilon=epsilon)
+
+    def tensors(self, config: ModelConfig) -> dict[str, Tensor]:
+        """Mapped from the file, under the names of `parameter_shapes`."""
+        path = self._need(WEIGHTS)
+        try:
+            with reading(path):
+                found = {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
+        if f"h.{config.layers}.ln_1.weight" in found:
+            raise UserError(f"{path} has more layers than config.json says. Use the two files of one model.")
+        for name, shape in parameter_shapes(config).items():
+            if name not in found or found[name].shape != shape:
+                raise UserError(f"{path} has no {name} of shape {shape}, as config.json asks. Use those of one model.")
+        return found
+
+    def tokenizer(self, config: ModelConfig, instead: str | None = None) -> Tokenizer:
+        if not (own := instead or self._find("tokenizer.json")):
+            if config.vocabulary != _SHAPE["vocab_size"]:
+                raise UserError(f"{self.name} has no tokenizer.json. Name its tokenizer with --tokenizer.")
+            log.warning(f"{self.name} has no tokenizer.json. Using GPT-2's, which has the same size.")
+        tokenizer = load_tokenizer(os.fspath(own or "gpt2"), [])
+        if tokenizer.size > config.vocabulary:
+            raise UserError(
+                f"The tokenizer has {tokenizer.size:,} tokens, but {self.name} only {config.vocabulary:,}. "
+                "Name the one that it was trained with, with --tokenizer."
+            )
+        return tokenizer
+
+    def chat_template(self) -> str | None:
+        """The Jinja source, from either place where transformers keeps it."""
+        if path := self._find("chat_template.jinja"):
+            return "".join(read_blocks(path))
+        template = self._json(path).get("chat_template") if (path := self._find("tokenizer_config.json")) else None
+        return template if isinstance(template, str) else None

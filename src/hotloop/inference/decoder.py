@@ -1,0 +1,108 @@
+"""The device's side of generating: the cache of keys and values, the pass over prompts, and bursts of single tokens.
+
+All that a burst needs is sent before it starts, random numbers included. Each of its steps reads the tokens that the
+step before wrote, so the host has no part in the loop.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotloop.errors import UserError
+from hotloop.inference.passes import Packer, Sizes
+from hotloop.inference.scheduler import Seated
+from hotloop.inference.scoring import rank
+from hotloop.model.gpt2 import GPT2
+from hotloop.ops.protocol import DecodingOps
+from hotloop.runtime.device import available_memory
+from hotloop.runtime.transfer import Arriving, send
+
+_USUAL_SLOTS = 64
+
+
+class Decoder:
+    """Make and use it inside `with context`. Only ids below `vocabulary` are picked.
+
+    Both passes return tokens (steps, requests) and, if a request wants them, the parts of their `Scores`.
+    """
+
+    def __init__(self, model: GPT2, ops: DecodingOps, vocabulary: int, slots: int | None) -> None:
+        config, context = model.config, ops.context
+        self._model, self._ops, self._vocabulary = replace(model, ops=ops), ops, vocabulary
+        fitting = available_memory(context.device) // (2 * config.layers * config.context * config.width)
+        fitting //= ops.dtype.itemsize
+        self.slots = slots or min(max(fitting // 4, 1), _USUAL_SLOTS)
+        if self.slots >= fitting:
+            raise UserError(f"{context.device} has memory for {max(fitting - 1, 0)} texts at once. Lower --slots.")
+        self.longest_burst = 8 if ops.fixed_shapes else 1
+
+        shape = (config.layers, self.slots + 1, 2, config.heads, config.context, config.width // config.heads)
+        self._cache = context.empty(*shape, dtype=ops.dtype)  # rows of padding use the last slot
+        self.packer = Packer(model, 8192 if context.on_gpu else 1024, self._cache)
+        steps, rows = self.longest_burst, -(-self.slots // 4) * 4
+        integers = partial(torch.zeros, dtype=torch.int32, device=context.device)
+        self._latest = integers(self.slots + 1)  # each slot's token that is not in the cache yet
+        self._tokens = integers(1 + steps, rows)
+        self._places = integers(1 + steps, rows)  # the slots, then each step's positions
+        self._controls = context.empty(3 + steps, rows)  # the settings, then each step's draws
+        self._logits = context.empty(self.slots, config.padded_vocabulary)
+        self._sizes = Sizes(ops, 1, self.slots, lambda rows: [partial(self._step, rows, i) for i in range(steps)])
+
+    def prefill(self, seated: Seated) -> Arriving:
+        prompts = [request.prompt for request in seated]
+        self._send(seated, 1)
+        x = self.packer.hidden(prompts, np.cumsum([len(prompt) for prompt in prompts]) - 1, list(seated.values()))
+        self._pick(x, 0)
+        return self._results(seated, 1, self._rank(seated, 0))
+
+    def decode(self, seated: Seated, steps: int) -> Arriving:
+        self._send(seated, steps)
+        torch.index_select(self._latest, 0, self._places[0], out=self._tokens[0])
+        ranked = []
+        for step, run in enumerate(self._sizes.prepared(self._sizes.padded(len(seated)))[:steps]):
+            run()
+            ranked += self._rank(seated, step)
+        return self._results(seated, steps, ranked)
+
+    def _send(self, seated: Seated, steps: int) -> None:
+        places, controls = np.zeros(self._places.shape, np.int32), np.zeros(self._controls.shape, np.float32)
+        places[0] = self.slots
+        for row, (request, slot) in enumerate(seated.items()):
+            position, how = len(request.prompt) + request.launched - 1, request.sampling
+            places[: 1 + steps, row] = slot, *range(position, position + steps)
+            draws = (request.draw() if how.temperature else 0 for _ in range(steps))
+            top_k = min(how.top_k or self._vocabulary, self._vocabulary)
+            controls[: 3 + steps, row] = how.temperature, top_k, how.top_p, *draws
+            request.launched += steps
+        send(torch.from_numpy(places), self._places)
+        send(torch.from_numpy(controls), self._controls)
+
+    def _step(self, rows: int, step: int) -> None:
+        slots, positions = self._places[0, :rows], self._places[1 + step, :rows]
+
+        def attend(cache: Tensor, qkv: Tensor, *_: Any) -> tuple[Tensor, None]:
+            return self._ops.attend_cached(qkv, cache, slots, positions), None
+
+        attends = [partial(attend, layer) for layer in self._cache]
+        self._pick(self._model.hidden(self._tokens[step, :rows], positions, attends), step)
+
+    def _pick(self, x: Tensor, step: int) -> None:
+        logits, controls = self._logits[: len(x)], self._controls[:, : len(x)]
+        self._ops.head(x, self._model.weights.tokens, logits)
+        picked = self._tokens[1 + step, : len(x)]
+        self._ops.sample(logits[:, : self._vocabulary], controls[:3], controls[3 + step], picked)
+
+    def _rank(self, seated: Seated, step: int) -> list[tuple[Tensor, ...]]:
+        if not (tops := [request.top for request in seated if request.top is not None]):
+            return []
+        logits = self._logits[: len(seated), : self._model.config.vocabulary]
+        return [rank(logits, self._tokens[1 + step, : len(seated)], max(tops))]
+
+    def _results(self, seated: Seated, steps: int, ranked: list[tuple[Tensor, ...]]) -> Arriving:
+        tokens = self._tokens[1 : 1 + steps, : len(seated)]
+        self._latest[self._places[0, : len(seated)]] = tokens[-1]
+        return Arriving(tokens, *map(torch.stack, zip(*ranked, strict=True)))

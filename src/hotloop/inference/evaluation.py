@@ -1,0 +1,120 @@
+"""The tasks of `hotloop eval`. Each turns local files into passages, and their scores into figures."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from hotloop.data.corpus import load_corpus
+from hotloop.data.rows import read_rows
+from hotloop.data.sources import find_files
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.errors import UserError
+from hotloop.inference.options import Evaluation
+from hotloop.inference.scoring import Passage, Scores
+
+Score = Callable[[Iterable[Passage], int], Iterator[Scores]]
+Shown = Callable[..., Iterable[Scores]]  # the same, with a progress bar: (passages, their number, top)
+Figures = dict[str, Any]
+
+
+def continuation(tokenizer: Tokenizer, before: list[int], text: str, context: int) -> Passage:
+    """`text` is tokenised by itself. What does not fit the context is cut from the start of `before`."""
+    ids = tokenizer.encode(text)
+    if not 0 < len(ids) <= context:
+        raise UserError(f"A continuation must have 1 to {context:,} tokens, not {len(ids):,}: {text[:40]!r}.")
+    return Passage((before + ids)[-context - 1 :], len(ids))
+
+
+def evaluate(score: Score, tokenizer: Tokenizer, longest: int, data: Sequence[Path], options: Evaluation) -> Figures:
+    context = options.context or longest
+    if context > longest:
+        raise UserError(f"--context {context} is more than the model's {longest:,} tokens. Lower it.")
+
+    def shown(passages: Iterable[Passage], total: int, top: int = 0) -> Iterable[Scores]:
+        return tqdm(score(passages, top), "Evaluating", total, leave=False, disable=None)
+
+    task = {"perplexity": _perplexity, "lambada": _lambada, "hellaswag": _hellaswag}[options.task]
+    return task(shown, tokenizer, context, data, options)
+
+
+def _exp(loss: float) -> float:
+    return math.exp(min(loss, 700))  # JSON has no infinity
+
+
+def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
+    stride = options.stride or context
+    if stride > context:
+        raise UserError(f"--stride {stride} would skip tokens between windows of {context:,}. Lower it.")
+    corpus = load_corpus(find_files(data), tokenizer)
+    if len(corpus) < 2:
+        raise UserError(f"The data needs at least 2 tokens, one to read and one to predict, but has {len(corpus)}.")
+    starts = range(0, max(len(corpus) - 1 - context, 0) + stride, stride)[: options.limit]
+    end = min(starts[-1] + context + 1, len(corpus))
+
+    def window(start: int) -> Passage:
+        ids = corpus.read(start, min(start + context + 1, end))
+        return Passage(ids, len(ids) - 1 - (context - stride if start else 0))
+
+    total = -sum(float(each.logprobs.sum(dtype=np.float64)) for each in score(map(window, starts), len(starts)))
+    size = sum(tokenizer.count_bytes(corpus.read(at, min(at + (1 << 22), end))) for at in range(1, end, 1 << 22))
+    return {
+        "loss": total / (end - 1),
+        "perplexity": _exp(total / (end - 1)),
+        "bits_per_byte": total / math.log(2) / size if size else None,
+        "tokens": end - 1,
+        "protocol": f"{len(starts):,} windows of up to {context:,} tokens, stride {stride:,}; "
+        "every token but the first is scored once",
+    }
+
+
+def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
+    passages = []
+    for row in islice(read_rows(data), options.limit):
+        before, space, word = row.field("text", str).rpartition(" ")
+        if not (before and word):
+            raise UserError(f"{row.place}: the text needs a last word, after a space. Mend or remove that line.")
+        passages.append(continuation(tokenizer, tokenizer.encode(before), space + word, context))
+    scored = list(zip(passages, score(passages, len(passages), 1), strict=True))
+    correct = sum(scores.top_ids[:, 0].tolist() == passage.ids[-passage.scored :] for passage, scores in scored)
+    return {
+        "accuracy": correct / len(scored),
+        "examples": len(scored),
+        "correct": correct,
+        "perplexity": _exp(-sum(float(scores.logprobs.sum()) for _, scores in scored) / len(scored)),
+        "protocol": "split at the last space; correct if every token of the last word is the likeliest; "
+        "perplexity is per word",
+    }
+
+
+def _hellaswag(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
+    passages, examples = [], []
+    for row in islice(read_rows(data), options.limit):
+        before, endings, label = row.field("ctx", str), row.field("endings", list), row.field("label", int | str)
+        if not (before and endings and all(isinstance(ending, str) for ending in endings)):
+            raise UserError(
+                f"{row.place}: 'ctx' must be text, and 'endings' a list of texts. Mend or remove that line."
+            )
+        if str(label) not in map(str, range(len(endings))):
+            raise UserError(f"{row.place}: the label {label!r} names no ending. The test split has none: use val.")
+        ids = tokenizer.encode(before)
+        passages += [continuation(tokenizer, ids, f" {ending}", context) for ending in endings]
+        examples.append((len(endings), int(label)))
+    scores = iter(score(passages, len(passages)))
+    choices = [([each.logprobs for each in islice(scores, count)], label) for count, label in examples]
+    by_mean, by_sum = (
+        sum(int(np.argmax([float(combine(ending)) for ending in endings])) == label for endings, label in choices)
+        for combine in (np.mean, np.sum)
+    )
+    return {
+        "accuracy": by_mean / len(examples),
+        "examples": len(examples),
+        "correct": by_mean,
+        "accuracy_unnormalised": by_sum / len(examples),
+        "protocol": "ctx, a space and each ending; the one with the least mean loss a token is chosen "
+        "(unnormalised: the least total)",
+    }

@@ -1,0 +1,188 @@
+"""`hotloop.load`, and the model that it returns."""
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+
+from hotloop.checkpoint.source import Source
+from hotloop.data.sources import Paths, as_list
+from hotloop.errors import DeviceError, UserError
+from hotloop.inference import evaluation
+from hotloop.inference.decoder import Decoder
+from hotloop.inference.engine import Engine
+from hotloop.inference.options import Evaluation, Loading, Sampling
+from hotloop.inference.request import Piece, Request
+from hotloop.inference.scoring import Passage, Scorer, Scores
+from hotloop.model.gpt2 import GPT2
+from hotloop.model.parameters import Parameters
+from hotloop.ops.choice import choose_decoding_ops, choose_ops, choose_precision
+from hotloop.runtime.context import Context
+
+Prompt = str | Sequence[int]  # text, or token ids
+
+_MOST_CHARACTERS_A_TOKEN = 256  # longer prompts are refused without being tokenised
+
+
+def load(model: str | os.PathLike[str], **options: Any) -> "Model":
+    """`model` is a run folder, or a Hugging Face folder or name. `options`: device, precision, tokenizer, slots."""
+    return Model(Source(model), Loading.of(options))
+
+
+class Model:
+    """A GPT-2 on a device, with its tokenizer. Threads may share it: their texts are then generated together."""
+
+    def __init__(self, source: Source, options: Loading) -> None:
+        if options.precision == "fp8":
+            raise UserError("--precision fp8 is for training only. Leave it out.")
+        self.source, self._options, self._lock = source, options, threading.RLock()
+        self._context = Context(options.device, checked=not options.graph)
+        dtype = choose_precision(self._context.facts, options.precision)
+        self.config = config = source.config()
+        self.tokenizer, tensors = source.tokenizer(config, options.tokenizer), source.tensors(config)
+        with self._on_device():
+            ops = choose_ops(self._context, dtype, config.width, config.heads, options.backend)
+            parameters = Parameters(config, ops, trainable=False)
+            parameters.load(tensors)
+            if not parameters.master.sum().isfinite():
+                raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
+            self._gpt2 = GPT2(ops, config, parameters.weights())
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        try:
+            with self._lock, self._context, torch.inference_mode():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise UserError("The GPU ran out of memory. Lower --slots, or use a smaller model.") from error
+
+    @cached_property
+    def _engine(self) -> Engine:
+        ops = choose_decoding_ops(self._gpt2.ops)
+        return Engine(Decoder(self._gpt2, ops, self.tokenizer.size, self._options.slots))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._gpt2)
+
+    @overload
+    def generate(self, prompt: str, **options: Any) -> str: ...
+
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
+
+    def generate(self, prompt: str | Sequence[Prompt], **options: Any) -> str | list[str]:
+        """The continuation alone, or a list of them. `options` are those of `hotloop generate`."""
+        texts = [piece.text for piece in self.complete([prompt] if isinstance(prompt, str) else prompt, **options)]
+        return texts[0] if isinstance(prompt, str) else texts
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The same continuation, in pieces as it is made."""
+        return (piece.text for _, piece in self.pieces([prompt], Sampling.of(options)) if piece.text)
+
+    def complete(self, prompts: Sequence[Prompt], **options: Any) -> list[Piece]:
+        """For each prompt, its continuation's `text`, `tokens` and `finish_reason`."""
+        pieces = self.pieces(prompts, Sampling.of(options))
+        gathered: list[list[Piece]] = [[] for _ in prompts]
+        for index, piece in pieces:
+            gathered[index].append(piece)
+        return [Piece.joined(each) for each in gathered]
+
+    def score(self, contexts: Sequence[str], continuations: Sequence[str]) -> list[float]:
+        """The log-probability of each continuation after its context."""
+        if not all(isinstance(x, list | tuple) for x in (contexts, continuations)) or len(contexts) != len(
+            continuations
+        ):
+            raise UserError("score takes two lists of equal length: the contexts, and their continuations.")
+        if not all(isinstance(text, str) for text in (*contexts, *continuations)):
+            raise UserError("score takes texts as contexts and continuations.")
+        passages = [
+            evaluation.continuation(self.tokenizer, ids or self._empty_prompt(), text, self.config.context)
+            for ids, text in zip(self.tokenizer.encode_batch(contexts), continuations, strict=True)
+        ]
+        return [float(scores.logprobs.sum(dtype=float)) for scores in self.scores(passages)]
+
+    def evaluate(self, data: Paths, **options: Any) -> dict[str, Any]:
+        """The figures of `hotloop eval --json`, whose options these are."""
+        files = [Path(path).expanduser() for path in as_list(data)]
+        with self._on_device():
+            score = self._scorer.score
+            return evaluation.evaluate(score, self.tokenizer, self.config.context, files, Evaluation.of(options))
+
+    # The rest is what the above, the command line and the server are built from.
+
+    def _empty_prompt(self) -> list[int]:
+        if self.tokenizer.end_of_text is None:
+            raise UserError("The prompt is empty, and this tokenizer has no end-of-text to start from. Give some text.")
+        return [self.tokenizer.end_of_text]
+
+    def ids(self, prompt: Prompt) -> list[int]:
+        """Checked to be a prompt that the model can read."""
+        context, size = self.config.context, self.tokenizer.size
+        if not isinstance(prompt, str | list | tuple):
+            raise UserError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        hopeless = len(prompt) > _MOST_CHARACTERS_A_TOKEN * context
+        ids = [] if hopeless else self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        if hopeless or len(ids) > context:
+            length = "far more" if hopeless else f"{len(ids):,}"
+            raise UserError(f"The model's context is {context:,} tokens, and the prompt has {length}. Shorten it.")
+        if not all(type(token) is int and 0 <= token < size for token in ids):
+            raise UserError(f"Token ids must be whole numbers from 0 to {size - 1:,}.")
+        return ids or self._empty_prompt()
+
+    def requests(
+        self,
+        prompts: Iterable[list[int]],
+        sampling: Sampling,
+        deliver: Callable[[int, Piece], object],
+        top: int | None = None,
+    ) -> list[Request]:
+        """For prompts from `ids`. Once submitted, each calls `deliver` with its index and its pieces."""
+        made: list[Request] = []
+        copies: Counter[tuple[int, ...]] = Counter()
+        for index, ids in enumerate(prompts):
+            own = partial(deliver, index)
+            made.append(Request(ids, sampling, self.tokenizer, self.config.context, own, copies[tuple(ids)], top))
+            copies[tuple(ids)] += 1
+        return made
+
+    def step(self, new: Iterable[Request] = ()) -> bool:
+        """Submits `new`, and takes all requests a little further. Returns whether there is more to do."""
+        with self._on_device():
+            for request in new:
+                self._engine.submit(request)
+            self._engine.step()
+            return self._engine.busy
+
+    def pieces(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Piece]]:
+        """Each piece as it is made, with its prompt's index. Bad prompts are refused at once."""
+        if not isinstance(prompts, list | tuple):
+            raise UserError(f"Give a prompt or a list of them, not {type(prompts).__name__}.")
+        made: deque[tuple[int, Piece]] = deque()
+        return self._drive(self.requests(map(self.ids, prompts), sampling, lambda *each: made.append(each)), made)
+
+    def _drive(self, requests: list[Request], made: deque[tuple[int, Piece]]) -> Iterator[tuple[int, Piece]]:
+        try:
+            self.step(requests)
+            unfinished = len(requests)
+            while unfinished:
+                while not made:
+                    self.step()
+                index, piece = made.popleft()
+                if piece.finish_reason == "error":
+                    raise DeviceError("Generating was cut short by an error in another call on this model.")
+                unfinished -= piece.finish_reason is not None
+                yield index, piece
+        finally:
+            for request in requests:
+                request.finished = True
+
+    def scores(self, passages: Iterable[Passage], top: int = 0) -> list[Scores]:
+        with self._on_device():
+            return list(self._scorer.score(passages, top))

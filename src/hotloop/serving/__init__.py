@@ -1,0 +1,1 @@
+"""`hotloop serve`: HTTP only."""
