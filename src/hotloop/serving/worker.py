@@ -1,0 +1,165 @@
+"""The one thread that runs the model. Jobs reach it through a queue, and it wakes the event loop once a step."""
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
+
+from hotloop.inference.model import Model
+from hotloop.inference.request import Likelihood, Piece, Request
+from hotloop.inference.scoring import Passage
+from hotloop.serving.errors import ApiError
+from hotloop.serving.job import Job
+
+log = logging.getLogger("hotloop")
+
+# An event costs the same whatever its size, and the event loop shares the interpreter's lock with this thread.
+# So between a text's first piece and its last, a job is woken no more often than this.
+_SECONDS_BETWEEN_EVENTS = 0.025
+_PROMPTS_A_TURN = 8  # that are scored, while the texts being generated wait
+
+
+@dataclass
+class _Progress:
+    requests: list[Request] = field(default_factory=list)
+    tokens: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by choice, with likelihoods only
+    woken: float = -math.inf
+
+
+class Worker:
+    """Call the public methods on the event loop. All others run on the thread."""
+
+    def __init__(self, model: Model, queue: int) -> None:
+        self._model, self._queue = model, queue
+        self.texts = 0  # of the jobs that are not answered yet
+        self.healthy = True  # whether the latest step succeeded
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._jobs: dict[Job, _Progress] = {}
+        self._scoring: deque[Job] = deque()
+        self._new: list[Request] = []
+        self._made: list[tuple[Job, int, Piece]] = []
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._run, args=(asyncio.get_running_loop(),), name="engine", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._inbox.put(None)
+            thread.join()
+
+    @contextmanager
+    def working_on(self, job: Job) -> Iterator[None]:
+        """However the block is left, the job's slots and its place in the queue are freed."""
+        if self.texts + job.choices > self._queue:
+            raise ApiError(429, f"The queue of {self._queue:,} texts is full. Try again shortly.", code="queue_full")
+        self.texts += job.choices
+        self._inbox.put(partial(self._accept, job))
+        try:
+            yield
+        finally:
+            self.texts -= job.choices
+            self._inbox.put(partial(self._withdraw, job))  # a step under way would overwrite `finished`
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        busy = False
+        while True:
+            while not (self._inbox.empty() and (busy or self._new or self._scoring)):
+                if (order := self._inbox.get()) is None:
+                    return
+                order()
+            if self._scoring:
+                self._score(self._scoring.popleft())
+            busy = self._step()
+            if due := self._hand_over():
+                loop.call_soon_threadsafe(_wake, due)
+
+    def _accept(self, job: Job) -> None:
+        self._jobs[job] = _Progress()
+        self._advance(job)
+
+    def _advance(self, job: Job) -> None:
+        if job.unscored:
+            self._scoring.append(job)
+            return
+        prompts = [ids for ids in job.prompts for _ in range(job.n)]
+        requests = self._model.requests(prompts, job.sampling, partial(self._deliver, job), job.top)
+        self._jobs[job].requests = requests
+        self._new += requests
+
+    def _deliver(self, job: Job, index: int, piece: Piece) -> None:
+        self._made.append((job, index, piece))
+
+    def _withdraw(self, job: Job) -> None:
+        for request in self._jobs.pop(job).requests:
+            request.finished = True
+        if job in self._scoring:
+            self._scoring.remove(job)
+
+    @contextmanager
+    def _failing(self, jobs: Collection[Job]) -> Iterator[None]:
+        """An error ends these jobs, and not the thread."""
+        try:
+            yield
+        except Exception:
+            log.exception("The model failed.")
+            self._made += [(job, 0, Piece(finish_reason="error")) for job in jobs]
+
+    def _step(self) -> bool:
+        new, self._new, busy, succeeded = self._new, [], False, False
+        with self._failing(self._jobs):
+            busy, succeeded = self._model.step(new), True
+        self.healthy = succeeded
+        return busy
+
+    def _likelihoods(self, job: Job, passages: list[Passage]) -> list[list[Likelihood]]:
+        top = job.top or 0
+        scores = iter(self._model.scores([passage for passage in passages if passage.scored], top))
+        return [next(scores).likelihoods(top) if passage.scored else [] for passage in passages]
+
+    def _score(self, job: Job) -> None:
+        with self._failing([job]):
+            passages = [Passage(ids, len(ids) - 1) for ids in job.unscored[:_PROMPTS_A_TURN]]
+            job.prompt_likelihoods += self._likelihoods(job, passages)
+            self._advance(job)
+
+    def _hand_over(self) -> set[Job]:
+        """Returns the jobs to wake."""
+        due, now = set(), time.monotonic()
+        made, self._made = self._made, []
+        for job, index, piece in made:
+            progress = self._jobs[job]
+            if job.top is not None:
+                progress.tokens[index] += piece.tokens
+                if piece.finish_reason == "stop":
+                    piece = self._with_ending(job, index, piece)
+            job.made.append((index, piece))
+            if piece.finish_reason or now - progress.woken >= _SECONDS_BETWEEN_EVENTS:
+                progress.woken = now
+                due.add(job)
+        return due
+
+    def _with_ending(self, job: Job, index: int, piece: Piece) -> Piece:
+        """Adds the likelihood of end-of-text, if that ended the text. The engine does not report it."""
+        tokenizer, tokens = self._model.tokenizer, self._jobs[job].tokens[index]
+        text = tokenizer.decode(tokens)
+        if tokenizer.end_of_text is None or any(stop in text for stop in job.sampling.stops):
+            return piece
+        passage = Passage([*job.prompts[index // job.n], *tokens, tokenizer.end_of_text], 1)
+        with self._failing([]):
+            piece.likelihoods += self._likelihoods(job, [passage])[0]
+            return piece
+        return Piece(finish_reason="error")
+
+
+def _wake(jobs: set[Job]) -> None:
+    for job in jobs:
+        job.news.set()
