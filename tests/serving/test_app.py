@@ -142,8 +142,8 @@ async def test_model_without_a_template_has_no_chat(own_folder):
         status, text = await Call(api, {"messages": []}, "/v1/chat/completions").answer()
         assert status == 400
         assert "no chat template" in text
-        for name in str(own_folder), own_folder.name:
-            assert (await Call(api, GREEDY | {"model": name}).answer())[0] == 200
+        status, text = await Call(api, GREEDY | {"model": "any name"}).answer()
+        assert (status, json.loads(text)["model"]) == (200, str(own_folder))
 
 
 async def test_pieces_that_pile_up_are_joined():

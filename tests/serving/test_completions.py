@@ -120,13 +120,12 @@ def test_full_context_ends_the_text(complete):
         complete(prompt="a" * 65)
 
 
-def test_models(client, complete):
+def test_models(client):
     (card,) = client.models.list().data
     assert Model.model_validate(card.to_dict(), strict=True, extra="forbid").id == "tiny"
     assert client.models.retrieve("tiny") == card
-    for ask in partial(client.models.retrieve, "other"), partial(complete, model="other", prompt="a"):
-        with pytest.raises(openai.NotFoundError, match="only the model 'tiny'"):
-            ask()
+    with pytest.raises(openai.NotFoundError, match="only the model 'tiny'"):
+        client.models.retrieve("other")
 
 
 def test_every_valid_request_is_answered_among_bad_and_abandoned_ones(server):

@@ -118,3 +118,13 @@ class Source:
             return "".join(read_blocks(path))
         template = self._json(path).get("chat_template") if (path := self._find("tokenizer_config.json")) else None
         return template if isinstance(template, str) else None
+
+    def special_tokens(self) -> dict[str, str]:
+        """Those that the tokenizer's files name, such as `eos_token`."""
+        named = {}
+        for file in "special_tokens_map.json", "tokenizer_config.json":
+            for name, value in (self._json(path) if (path := self._find(file)) else {}).items():
+                text = value.get("content") if isinstance(value, dict) else value
+                if name.endswith("_token") and isinstance(text, str):
+                    named[name] = text
+        return named

@@ -48,9 +48,13 @@ class Decoder:
         self._latest = integers(self.slots + 1)  # each slot's token that is not in the cache yet
         self._tokens = integers(1 + steps, rows)
         self._places = integers(1 + steps, rows)  # the slots, then each step's positions
-        self._controls = context.empty(3 + steps, rows)  # the settings, then each step's draws
+        self._controls = torch.zeros(3 + steps, rows, device=context.device)  # the settings, then each step's draws
         self._logits = context.empty(self.slots, config.padded_vocabulary)
         self._sizes = Sizes(ops, 1, self.slots, lambda rows: [partial(self._step, rows, i) for i in range(steps)])
+
+    def warm_up(self) -> None:
+        self._sizes.prepare_all()
+        self.packer.sizes.prepare_all()
 
     def prefill(self, seated: Seated) -> Arriving:
         prompts = [request.prompt for request in seated]

@@ -13,7 +13,7 @@ class Engine:
     """Step it inside `with context`, from one thread at a time. To withdraw a request, set its `finished`."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+        self.decoder = decoder
         self._scheduler = Scheduler(decoder.slots, decoder.packer.most_tokens, decoder.longest_burst)
         self._launched: deque[tuple[Seated, Arriving]] = deque()
 
@@ -41,14 +41,14 @@ class Engine:
 
     def _step(self) -> None:
         if admitted := self._scheduler.admit():
-            self._launched.append((admitted, self._decoder.prefill(admitted)))
-            if self._decoder.longest_burst == 1:
+            self._launched.append((admitted, self.decoder.prefill(admitted)))
+            if self.decoder.longest_burst == 1:
                 self._deliver(0)
         seated, steps = self._scheduler.burst()
         if steps:
-            self._launched.append((seated, self._decoder.decode(seated, steps)))
+            self._launched.append((seated, self.decoder.decode(seated, steps)))
         # Where bursts are queued, the newest keeps the device busy while the host deals with the others.
-        self._deliver(1 if steps and self._decoder.longest_burst > 1 else 0)
+        self._deliver(1 if steps and self.decoder.longest_burst > 1 else 0)
 
     def _deliver(self, leaving: int) -> None:
         while len(self._launched) > leaving:

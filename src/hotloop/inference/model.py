@@ -117,6 +117,11 @@ class Model:
 
     # The rest is what the above, the command line and the server are built from.
 
+    def warm_up(self) -> None:
+        """Compiles, tunes and captures now what generating would on first use. Not while texts are being generated."""
+        with self._on_device():
+            self._engine.decoder.warm_up()
+
     def _empty_prompt(self) -> list[int]:
         if self.tokenizer.end_of_text is None:
             raise UserError("The prompt is empty, and this tokenizer has no end-of-text to start from. Give some text.")

@@ -33,6 +33,10 @@ class Sizes:
             self._prepared[rows] = self._ops.prepare(*self._works(rows))
         return self._prepared[rows]
 
+    def prepare_all(self) -> None:
+        for bits in range(self._most.bit_length() + 1) if self._ops.fixed_shapes else ():
+            self.prepared(self.padded(1 << bits))
+
 
 class Packer:
     """With a `cache`, (layers, slots, 2, heads, context, size), it keeps keys and values. The last slot is spare."""
@@ -40,9 +44,9 @@ class Packer:
     def __init__(self, model: GPT2, most_tokens: int, cache: Tensor | None = None) -> None:
         self.most_tokens, self._model, self._cache = max(most_tokens, model.config.context), model, cache
         empty = model.ops.context.empty
-        self._inputs = empty(3, -(-self.most_tokens // 4) * 4, dtype=torch.int32)  # tokens, positions and slots
+        self._inputs = empty(3, -(-self.most_tokens // 4) * 4, dtype=torch.int32).zero_()  # tokens, positions, slots
         self._hidden = empty(self.most_tokens, model.config.width, dtype=model.ops.dtype)
-        self._sizes = Sizes(model.ops, FEWEST_TOKENS, self.most_tokens, lambda rows: [partial(self._run, rows)])
+        self.sizes = Sizes(model.ops, FEWEST_TOKENS, self.most_tokens, lambda rows: [partial(self._run, rows)])
 
     def _run(self, rows: int) -> None:
         tokens, positions, slots = self._inputs[:, :rows]
@@ -56,13 +60,13 @@ class Packer:
         """What the head reads at `rows`, which count through all documents."""
         lengths = np.array([len(document) for document in documents])
         count = int(lengths.sum())
-        inputs = np.zeros((3, self._sizes.padded(count)), np.int32)  # each token of padding is a document of its own
+        inputs = np.zeros((3, self.sizes.padded(count)), np.int32)  # each token of padding is a document of its own
         inputs[0, :count] = np.concatenate(documents)
         inputs[1, :count] = np.arange(count) - (lengths.cumsum() - lengths).repeat(lengths)
         if self._cache is not None:
             inputs[2, :count], inputs[2, count:] = np.repeat(slots, lengths), self._cache.shape[1] - 1
         send(torch.from_numpy(inputs), self._inputs[:, : inputs.shape[1]])
-        self._sizes.prepared(inputs.shape[1])[0]()
+        self.sizes.prepared(inputs.shape[1])[0]()
         return self._hidden[send(torch.as_tensor(rows), self._inputs.new_empty(len(rows)))]
 
 

@@ -23,7 +23,7 @@ class Piece:
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)
-    likelihoods: list[Likelihood] = field(default_factory=list)  # one a token, if they were asked for
+    likelihoods: list[Likelihood] = field(default_factory=list)  # if asked for: one a token, and end-of-text's
     finish_reason: str | None = None  # on the last piece: "stop", "length", or "error" if the engine failed
 
     @classmethod
@@ -66,7 +66,7 @@ class Request:
         """The device does not know where a text ends, so some of `tokens` may lie beyond that."""
         self._received += len(tokens)
         reason = "length" if self._received == self.budget else None
-        if self._end_of_text is not None and self._end_of_text in tokens:
+        if ended := self._end_of_text is not None and self._end_of_text in tokens:
             tokens, reason = tokens[: tokens.index(self._end_of_text)], "stop"
         text, taken, stride = "", 0, 1 if self.sampling.stops else len(tokens)
         while not self._text.stopped and taken < len(tokens):
@@ -74,13 +74,14 @@ class Request:
             taken += stride
         if reason and not self._text.stopped:
             text += self._text.add([], last=True)
-        self._hand_over(
-            Piece(text, tokens[:taken], list(likelihoods[:taken]), "stop" if self._text.stopped else reason)
-        )
+        stopped = self._text.stopped
+        reported = list(likelihoods[: taken + (ended and not stopped)])
+        self._hand_over(Piece(text, tokens[:taken], reported, "stop" if stopped else reason))
 
     def fail(self) -> None:
         self._hand_over(Piece(finish_reason="error"))
 
     def _hand_over(self, piece: Piece) -> None:
-        self.finished = piece.finish_reason is not None
+        if piece.finish_reason:
+            self.finished = True
         self._deliver(piece)

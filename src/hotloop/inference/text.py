@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hotloop.data.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what the first bytes of a character decode to
+_LONGEST_CHARACTER = 4  # tokens
 
 
 class TextStream:
@@ -20,11 +21,14 @@ class TextStream:
     def add(self, tokens: Sequence[int], last: bool = False) -> str:
         """The text that is now certain. After a stop, which is not part of the text, `stopped` is set."""
         self._undecoded += tokens
-        new = self._decode(self._anchor + self._undecoded)[len(self._decode(self._anchor)) :]
-        if not self._undecoded or (new.endswith(_BROKEN) and not last):
-            new = ""
-        else:
-            self._anchor, self._undecoded = self._undecoded, []
+        new, settled = self._behind_anchor(self._undecoded), len(self._undecoded)
+        if new.endswith(_BROKEN) and not last:
+            # The end may yet become a character. What lies further back is settled, if a cut there changes nothing.
+            settled = max(settled - _LONGEST_CHARACTER, 0)
+            start = self._behind_anchor(self._undecoded[:settled])
+            new, settled = (start, settled) if start + self._decode(self._undecoded[settled:]) == new else ("", 0)
+        if settled:
+            self._anchor, self._undecoded = self._undecoded[:settled], self._undecoded[settled:]
         self.length += len(new)
         text = self._held + new
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
@@ -32,6 +36,9 @@ class TextStream:
         end = min(found) if found else len(text) if last else self._first_doubt(text)
         self._held = text[end:]
         return text[:end]
+
+    def _behind_anchor(self, tokens: list[int]) -> str:
+        return self._decode(self._anchor + tokens)[len(self._decode(self._anchor)) :]
 
     def _first_doubt(self, text: str) -> int:
         starts = range(len(text)) if self._stops else ()

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from starlette.applications import Starlette
@@ -37,7 +36,7 @@ class Api:
     def __init__(self, model: Model, options: Serving, key: str | None) -> None:
         self._model, self._options, self._key = model, options, key
         self.name, self._created = options.name or model.source.name, int(time.time())
-        self._names = {self.name} if options.name else {self.name, Path(self.name).name}
+
         self._chat, self._spelling = load_chat(model), Spelling(model.tokenizer)
         self._worker = Worker(model, options.queue)
         routes = [
@@ -62,7 +61,8 @@ class Api:
 
     async def _models(self, request: Request) -> Response:
         check_caller(request, self._options, self._key)
-        self._check_name(name := request.path_params.get("name") or None)
+        if (name := request.path_params.get("name")) and name != self.name:
+            raise ApiError(404, f"This server has only the model '{self.name}'.", "model", "model_not_found")
         card = {"id": self.name, "object": "model", "created": self._created, "owned_by": "hotloop"}
         return JSONResponse(card if name else {"object": "list", "data": [card]})
 
@@ -106,12 +106,7 @@ class Api:
         job = Job([prompt], body.n, sampling, body.top_logprobs if body.logprobs else None, echo=False)
         return body, self._reply(ChatReply, job)
 
-    def _check_name(self, name: str | None) -> None:
-        if name is not None and name not in self._names:
-            raise ApiError(404, f"This server has only the model '{self.name}'.", "model", "model_not_found")
-
     def _check_body(self, body: Body, prompts: int) -> None:
-        self._check_name(body.model)
         if prompts * body.n > (most := min(MOST_CHOICES, self._options.queue)):
             problem = f"The number of prompts times n may be at most {most}. Split the request."
             raise bad_field("n" if body.n > 1 else "prompt", problem)

@@ -11,7 +11,6 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from hotloop.checkpoint.source import Source
 from hotloop.errors import UserError
 from hotloop.inference.model import Model
 
@@ -56,19 +55,10 @@ def load_chat(model: Model) -> Chat | None:
     token = model.tokenizer.end_of_text
     end_of_text = None if token is None else model.tokenizer.decode([token])
     try:
-        template = model.source.chat_template()
-        return Chat(template, _special_tokens(model.source, end_of_text), end_of_text) if template else None
+        if not (template := model.source.chat_template()):
+            return None
+        usual = dict.fromkeys(("bos_token", "eos_token", "unk_token"), end_of_text) if end_of_text else {}  # GPT-2's
+        return Chat(template, usual | model.source.special_tokens(), end_of_text)
     except (UserError, TemplateError) as error:
         log.warning(f"Serving without chat, as the chat template cannot be read. {error}")
         return None
-
-
-def _special_tokens(source: Source, end_of_text: str | None) -> dict[str, str]:
-    # GPT-2's files name none, and mean these.
-    named = dict.fromkeys(("bos_token", "eos_token", "unk_token"), end_of_text) if end_of_text else {}
-    for file in "special_tokens_map.json", "tokenizer_config.json":
-        for name, value in (source._json(path) if (path := source._find(file)) else {}).items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if name.endswith("_token") and isinstance(text, str):
-                named[name] = text
-    return named

@@ -30,7 +30,7 @@ def serve(load: Callable[[], "Model"], options: Serving) -> None:
         from hotloop.serving.app import Api
 
         model = load()
-        model.complete([[0]], max_tokens=2)  # builds the engine, so that too many --slots are refused here
+        model.warm_up()
         api = Api(model, options, key)
         config = uvicorn.Config(
             api.app,

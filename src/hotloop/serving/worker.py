@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from hotloop.inference.model import Model
-from hotloop.inference.request import Likelihood, Piece, Request
+from hotloop.inference.request import Piece, Request
 from hotloop.inference.scoring import Passage
 from hotloop.serving.errors import ApiError
 from hotloop.serving.job import Job
@@ -29,7 +29,6 @@ _PROMPTS_A_TURN = 8  # that are scored, while the texts being generated wait
 @dataclass
 class _Progress:
     requests: list[Request] = field(default_factory=list)
-    tokens: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by choice, with likelihoods only
     woken: float = -math.inf
 
 
@@ -67,7 +66,7 @@ class Worker:
             yield
         finally:
             self.texts -= job.choices
-            self._inbox.put(partial(self._withdraw, job))  # a step under way would overwrite `finished`
+            self._inbox.put(partial(self._withdraw, job))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         busy = False
@@ -120,15 +119,11 @@ class Worker:
         self.healthy = succeeded
         return busy
 
-    def _likelihoods(self, job: Job, passages: list[Passage]) -> list[list[Likelihood]]:
-        top = job.top or 0
-        scores = iter(self._model.scores([passage for passage in passages if passage.scored], top))
-        return [next(scores).likelihoods(top) if passage.scored else [] for passage in passages]
-
     def _score(self, job: Job) -> None:
         with self._failing([job]):
-            passages = [Passage(ids, len(ids) - 1) for ids in job.unscored[:_PROMPTS_A_TURN]]
-            job.prompt_likelihoods += self._likelihoods(job, passages)
+            prompts, top = job.unscored[:_PROMPTS_A_TURN], job.top or 0
+            scores = iter(self._model.scores([Passage(ids, len(ids) - 1) for ids in prompts if len(ids) > 1], top))
+            job.prompt_likelihoods += [next(scores).likelihoods(top) if len(ids) > 1 else [] for ids in prompts]
             self._advance(job)
 
     def _hand_over(self) -> set[Job]:
@@ -137,27 +132,11 @@ class Worker:
         made, self._made = self._made, []
         for job, index, piece in made:
             progress = self._jobs[job]
-            if job.top is not None:
-                progress.tokens[index] += piece.tokens
-                if piece.finish_reason == "stop":
-                    piece = self._with_ending(job, index, piece)
             job.made.append((index, piece))
             if piece.finish_reason or now - progress.woken >= _SECONDS_BETWEEN_EVENTS:
                 progress.woken = now
                 due.add(job)
         return due
-
-    def _with_ending(self, job: Job, index: int, piece: Piece) -> Piece:
-        """Adds the likelihood of end-of-text, if that ended the text. The engine does not report it."""
-        tokenizer, tokens = self._model.tokenizer, self._jobs[job].tokens[index]
-        text = tokenizer.decode(tokens)
-        if tokenizer.end_of_text is None or any(stop in text for stop in job.sampling.stops):
-            return piece
-        passage = Passage([*job.prompts[index // job.n], *tokens, tokenizer.end_of_text], 1)
-        with self._failing([]):
-            piece.likelihoods += self._likelihoods(job, [passage])[0]
-            return piece
-        return Piece(finish_reason="error")
 
 
 def _wake(jobs: set[Job]) -> None:
