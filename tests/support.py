@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.numpy import load_file
 
+from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.batches import IGNORE, Batch
+from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
 from hotloop.model.gpt2 import GPT2
 from hotloop.model.parameters import Parameters, parameter_shapes
@@ -52,6 +54,13 @@ def build_parameters(ops, config, weights=None, fp8=False):
 
 def build_model(ops, config, weights=None):
     return GPT2(ops, config, build_parameters(ops, config, weights).weights())
+
+
+def write_model(folder, config, weights=None):
+    """A Hugging Face folder with the byte tokenizer."""
+    write_description(folder, config, load_tokenizer("bytes", []))
+    write_weights(folder, weights or random_weights(config), step=0)
+    return folder
 
 
 class Trainer:

@@ -64,7 +64,7 @@ def _unmet(value: Any, rules: Any) -> str | None:
     """What `value` should have been, if it breaks a rule."""
     kind = rules["kind"]
     if "choices" in rules:
-        return None if value in rules["choices"] else "one of " + ", ".join(rules["choices"])
+        return None if value in rules["choices"] else "one of " + ", ".join(map(str, rules["choices"]))
     if kind is bool:
         return None if isinstance(value, bool) else "True or False"
     if kind not in (int, float):

@@ -11,6 +11,8 @@ import torch
 
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.product import Blank, Product
+from hotloop.ops.choice import choose_decoding_ops
+from hotloop.ops.integers import round_to_8_bits
 from hotloop.ops.protocol import Affine, Stream, Update, Weight
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
@@ -175,6 +177,56 @@ def stacks(make, count, rows, columns):
     return {"gram": gram, "tall_gram": tall_gram, "out": out, "quadratic": quadratic}
 
 
+def decoding_ops(make, layers=(), in_8_bits=False):
+    return choose_decoding_ops(make.ops, layers, in_8_bits)
+
+
+def skinny(make, rows, width, exact=False, in_8_bits=False):
+    x, norm = make.normal(rows, width, mean=0.5), Affine(make.weight(width, mean=0.5, scale=0.5), make.weight(width))
+    x[0, 5] += 2950
+    up, down, table = make.layer(width, 4 * width), make.layer(4 * width, width), make.weight(384, width)
+    for weight in (up.weight, down.weight) if in_8_bits else ():
+        weight.working.copy_(weight.master.copy_(round_to_8_bits(weight.master.float())))
+    ops, logits = decoding_ops(make, [(norm, up), (None, down)], in_8_bits), make.normal(1, 384, dtype=make.wide)
+    normed = ops.add_norm(Stream(None, x, None, None), norm, 1e-5, up.weight)[1]
+    hidden = ops.linear_gelu(normed, up, exact, down.weight)[0]
+    total = ops.add_norm(ops.linear_add(hidden, down, make.normal(rows, width), None), norm, 1e-5, table)[0]
+    ops.head(x[:1], table, logits)
+    return {"linear": ops.linear(normed, up), "hidden": hidden, "total": total, "logits": logits}
+
+
+def cached_attention(make, positions, heads, size, scale=1.0):
+    cache = make.normal(len(positions) + 1, 2, heads, max(positions) + 1, size, scale=scale)
+    slots, ops = make.scalar(range(len(positions), 0, -1), torch.int32), decoding_ops(make)
+    for slot, position in zip(range(len(positions), 0, -1), positions, strict=True):
+        cache[slot, :, :, position:] = torch.nan
+    qkv, places = make.normal(len(positions), 3 * heads * size, scale=scale), make.scalar(positions, torch.int32)
+    first, again = (ops.attend_cached(qkv, cache, slots, places) for _ in range(2))
+    return {"first": first, "again": again, "cache": cache.nan_to_num()}
+
+
+def sampling(make, vocabulary):
+    """Logits in bf16 have many ties. Few tokens matter, so that no draw is within rounding of a border between two."""
+    everything = vocabulary
+    settings = [
+        (0, everything, 1),
+        (1e-8, everything, 1),
+        (1, everything, 1),
+        (0.7, 40, 1),
+        (1, 1, 1),
+        (2, everything, 0),
+    ]
+    settings += [(1, everything, 0.9), (1.5, 50, 0.5), (1e30, 3, 1)]
+    logits, out = make.normal(len(settings), vocabulary + 47, scale=2, dtype=make.wide), make.ids(len(settings), 1)
+    logits[:, make.ids(vocabulary + 47, vocabulary) >= 200] -= 64
+    logits[:, vocabulary:], picked = 100, {}
+    for draw in 0.3, 0.8:
+        draws = make.scalar([draw] * len(settings))
+        decoding_ops(make).sample(logits[:, :vocabulary], make.scalar(settings).T.contiguous(), draws, out)
+        picked[f"draw {draw}"] = out.to(make.wide)
+    return picked
+
+
 def run(case, ops, fp8):
     """What `case` makes, as plain tensors. An FP8 result gives both its layouts."""
     made = case(Maker(ops, fp8))
@@ -215,6 +267,11 @@ SMALL = {
     "update": partial(update, shape=(3, 40, 144)),
     "update, skipped": partial(update, shape=(3, 40, 144), clipping=0.0),
     "stacks": partial(stacks, count=3, rows=72, columns=288),
+    "decoding, products": partial(skinny, rows=1, width=80),
+    "decoding, products in 8 bits": partial(skinny, rows=2, width=80, exact=True, in_8_bits=True),
+    "decoding, attention, shared": partial(cached_attention, positions=[400], heads=1, size=64, scale=9.0),
+    "decoding, attention": partial(cached_attention, positions=[0, 1, 63, 64, 200], heads=2, size=24),
+    "decoding, sampling": partial(sampling, vocabulary=9001),
 }
 
 # FP8 needs multiples of 16 tokens.
@@ -238,6 +295,11 @@ LARGE = {
     "attention, 1558m": partial(attention, lengths=[1023, 1, 50, 4000], heads=25, size=64),
     "attention, long with dropout": partial(attention, lengths=[1024] * 2, heads=12, size=64, rate=0.1),
     "head, 124m": partial(head, tokens=2048, width=768, vocabulary=50257, gap=300),
+    "decoding, products, 1558m": partial(skinny, rows=4, width=1600, in_8_bits=True),
+    "decoding, products, 124m": partial(skinny, rows=1, width=768),
+    "decoding, attention, one text": partial(cached_attention, positions=[1023], heads=12, size=64),
+    "decoding, attention, many texts": partial(cached_attention, positions=range(0, 1024, 32), heads=12, size=64),
+    "decoding, sampling, 124m": partial(sampling, vocabulary=50257),
 }
 
 

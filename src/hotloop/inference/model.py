@@ -23,6 +23,7 @@ from hotloop.inference.scoring import Passage, Scorer, Scores
 from hotloop.model.gpt2 import GPT2
 from hotloop.model.parameters import Parameters
 from hotloop.ops.choice import choose_decoding_ops, choose_ops, choose_precision
+from hotloop.ops.integers import round_to_8_bits
 from hotloop.runtime.context import Context
 
 Prompt = str | Sequence[int]  # text, or token ids
@@ -31,7 +32,7 @@ _MOST_CHARACTERS_A_TOKEN = 256  # longer prompts are refused without being token
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> "Model":
-    """`model` is a run folder, or a Hugging Face folder or name. `options`: device, precision, tokenizer, slots."""
+    """`model` is a run folder, or a Hugging Face folder or name. `options` are those of the commands."""
     return Model(Source(model), Loading.of(options))
 
 
@@ -49,6 +50,9 @@ class Model:
         with self._on_device():
             ops = choose_ops(self._context, dtype, config.width, config.heads, options.backend)
             parameters = Parameters(config, ops, trainable=False)
+            if options.weight_bits == 8:  # for every path, so that evaluation measures what generation uses
+                matrices = tuple(f"{name}.weight" for name in parameters.matrix_names)
+                tensors |= {name: round_to_8_bits(x.float()) for name, x in tensors.items() if name.endswith(matrices)}
             parameters.load(tensors)
             if not parameters.master.sum().isfinite():
                 raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
@@ -64,7 +68,8 @@ class Model:
 
     @cached_property
     def _engine(self) -> Engine:
-        ops = choose_decoding_ops(self._gpt2.ops)
+        layers = [layer for block in self._gpt2.weights.blocks for layer in block.layers]
+        ops = choose_decoding_ops(self._gpt2.ops, layers, self._options.weight_bits == 8)
         return Engine(Decoder(self._gpt2, ops, self.tokenizer.size, self._options.slots))
 
     @cached_property

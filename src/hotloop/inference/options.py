@@ -12,6 +12,7 @@ MOST_STOPS, LONGEST_STOP = 16, 1000
 @dataclass(frozen=True, kw_only=True)
 class Loading(DeviceOptions):
     tokenizer: str | None = option("model", str, "a Hugging Face name or a path; default: the model's own")
+    weight_bits: int | None = option("model", int, "8 rounds the blocks' matrices, to generate faster", choices=(8,))
     slots: int | None = option(
         "device", int, "texts that are generated at once; default: 64, or what fits", least=1, most=1024
     )

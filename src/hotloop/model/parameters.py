@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotloop.model.config import ModelConfig
 from hotloop.model.scales import GRADIENT, INPUT, WEIGHT, Scales
-from hotloop.ops.protocol import Affine, Ops, Weight
+from hotloop.ops.protocol import Affine, Layers, Ops, Weight
 from hotloop.runtime.fp8 import FORWARD, Fp8
 
 _ALIGNMENT = 128  # elements; every parameter starts on a cache line, in 8 bits too
@@ -23,6 +23,10 @@ class BlockWeights:
     mlp_norm: Affine
     up: Affine
     down: Affine
+
+    @property
+    def layers(self) -> Layers:
+        return [(self.attention_norm, self.qkv), (None, self.projection), (self.mlp_norm, self.up), (None, self.down)]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import sys
 import torch
 
 from hotloop.errors import UserError
-from hotloop.ops.protocol import DecodingOps, Ops
+from hotloop.ops.protocol import DecodingOps, Layers, Ops
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
@@ -82,11 +82,13 @@ def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, bac
     return TwinOps(context, dtype)
 
 
-def choose_decoding_ops(ops: Ops) -> DecodingOps:
+def choose_decoding_ops(ops: Ops, layers: Layers, in_8_bits: bool) -> DecodingOps:
     """What makes single tokens, for a model whose passes run on `ops`."""
-    if not isinstance(ops, TwinOps):
-        log.warning("Prompts are read on hotloop's kernels. Each new token is made in plain PyTorch, which is slower.")
-    return TwinOps(ops.context, ops.dtype)
+    if isinstance(ops, TwinOps):
+        return ops
+    from hotloop.ops.decoding import FusedDecodingOps
+
+    return FusedDecodingOps(ops.context, layers, in_8_bits)
 
 
 def check_fp8(ops: Ops, head_size: int, passes: list[int]) -> None:

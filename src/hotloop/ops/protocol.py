@@ -46,6 +46,9 @@ class Affine:
     bias: Weight | None
 
 
+Layers = list[tuple[Affine | None, Affine]]  # linear layers, each behind its norm if it has one
+
+
 @dataclass(frozen=True)
 class Stream:
     """The residual stream: residual + dropout(branch + the source's bias). The next norm does what is left of that."""
