@@ -1,49 +1,58 @@
-"""How far each system gets in how much time: 124M, 32,768 tokens a step, on the corpus of `benchmarks.corpus`.
+"""How far each system gets in how much time, at 124M.
 
-    python -m benchmarks.learning [--runs NAME...] [--json FILE]
+    python -m benchmarks.learning [--runs NAME...] [--prose FILE...] [--json FILE]
 
-Every run follows its own schedule to the end, and is validated only there.
+The runs take 32,768 tokens a step from the corpus of `benchmarks.corpus`. Each follows its own schedule to the end, and
+is validated only there. With --prose, both optimizers also get equal time on those files, with every default.
 """
 
 import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from benchmarks.corpus import write_corpus
-from benchmarks.measure import machine, measure
+from benchmarks.measure import Contender, machine
 
-MUON = {"optimizer": "muon"}
 RUNS = {
     "baseline": ("compiled", {"optimizer": "adamw", "lr": 6e-4, "steps": 1200}),
-    "adamw": ("hotloop", {"optimizer": "adamw", "lr": 6e-4, "steps": 530}),
-    "muon": ("hotloop", MUON | {"steps": 500}),
-    "muon-fp8": ("hotloop", MUON | {"steps": 500, "precision": "fp8"}),
+    "muon": ("hotloop", {"steps": 600}),
+    "muon-fp8": ("hotloop", {"steps": 600, "precision": "fp8"}),
 } | {
-    f"{precision}-seed-{seed}": ("hotloop", MUON | {"steps": 720, "precision": precision, "seed": seed})
+    f"{precision}-seed-{seed}": ("hotloop", {"steps": 720, "precision": precision, "seed": seed})
     for seed in (0, 1)
     for precision in ("bf16", "fp8")
 }
+PROSE_RUNS = {"prose-adamw": {"optimizer": "adamw", "steps": 840}, "prose-muon": {"steps": 600}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokenizer", default="gpt2")
-    parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--runs", nargs="*", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--prose", nargs="+", metavar="FILE")
     parser.add_argument("--json", type=Path, default=Path("learning.json"), help="default: %(default)s")
     arguments = parser.parse_args()
-    results = {"machine": machine(), "runs": {}}
-    print(f"{results['machine']}\n\n{'run':<14}{'steps':>7}{'seconds':>9}{'val loss':>10}{'skipped':>9}")
+    results: dict[str, Any] = {"machine": machine(), "runs": {}}
+    print(
+        f"{results['machine']}\n\n{'run':<14}{'steps':>7}{'tokens/s':>10}{'seconds':>9}{'val loss':>10}{'skipped':>9}"
+    )
+
+    def measure(name: str, system: str, data: Any, options: dict[str, Any]) -> None:
+        result = Contender(system, data, {"size": "124m", "tokenizer": arguments.tokenizer} | options).measure()
+        speed = f"{options['steps']:7}{result.tokens_per_second:10.0f}{result.seconds:9.1f}"
+        print(f"{name:<14}{speed}{result.val_loss:10.4f}{result.skipped:9}", flush=True)
+        results["runs"][name] = result.metrics
+        arguments.json.write_text(json.dumps(results))
+
     with tempfile.TemporaryDirectory() as folder:
         training, validation = map(str, write_corpus(Path(folder)))
-        common = {"size": "124m", "batch_tokens": 32768, "tokenizer": arguments.tokenizer, "val": validation}
         for name in arguments.runs:
             system, options = RUNS[name]
-            result = measure(system, training, common | options | {"val_every": options["steps"]})
-            results["runs"][name] = result.metrics
-            loss = result.metrics[-1]["val_loss"]
-            print(f"{name:<14}{options['steps']:7}{result.seconds:9.1f}{loss:10.4f}{result.skipped:9}", flush=True)
-            arguments.json.write_text(json.dumps(results))
+            measure(name, system, training, options | {"batch_tokens": 32768, "val": validation, "val_every": 10**6})
+    for name, options in PROSE_RUNS.items() if arguments.prose else ():
+        measure(name, "hotloop", arguments.prose, options)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,9 @@ def main() -> None:
     if "start" in arguments.cases:
         with tempfile.TemporaryDirectory() as caches:
             for state in "empty", "warm":
-                seconds = seconds_to_first_step(arguments.data, common | CASES["124m"].options, caches)
+                seconds = seconds_to_first_step(
+                    arguments.data, {"tokenizer": arguments.tokenizer} | CASES["124m"].options, caches
+                )
                 results[f"seconds to first step, {state} caches"] = round(seconds, 1)
                 print(f"Launch to first step with {state} caches: {seconds:.1f} s", flush=True)
 

@@ -50,6 +50,7 @@ def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
     recipe, data = resolve(files, chosen)
     out.mkdir(parents=True)
     model, loss_of = _peer(system, recipe, data, context, out)
+    torch.cuda.empty_cache()
     groups = [
         {"params": [p for p in model.parameters() if p.dim() == 2], "weight_decay": recipe.weight_decay},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
