@@ -50,7 +50,6 @@ def demo(**options: Any) -> str:
             data,
             out=Path(folder, "run"),
             size="tiny",
-            optimizer="muon",
             layers=3,
             context=64,
             batch_tokens=1024,

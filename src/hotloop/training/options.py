@@ -47,7 +47,9 @@ class Options:
     epochs: float | None = _option("training", float, "passes over the data, instead of --steps", above=0)
     batch_tokens: int | None = _count("training", "tokens in one step; default: 4096 to 524288, by the data's size")
     micro_batch_tokens: int | None = _count("training", "tokens in one pass; default: what fits in memory")
-    optimizer: str = _option("training", str, "default: adamw", "adamw", choices=("adamw", "muon"))
+    optimizer: str = _option(
+        "training", str, "for the blocks' matrices; default: muon", "muon", choices=("adamw", "muon")
+    )
     lr: float | None = _option("training", float, "AdamW's peak rate; default: by the width and optimizer", least=0)
     muon_lr: float | None = _option("training", float, "Muon's peak rate; default: 0.01", least=0)
     warmup_steps: int | None = _option("training", int, "default: 5%% of the steps, at most 700", least=0)
@@ -80,7 +82,7 @@ class Options:
             if (value is not None or option.default is not None) and (wanted := _unmet(value, option.metadata)):
                 raise UserError(f"{flag(option.name)} must be {wanted}, not {value!r}.")
         if self.muon_lr is not None and self.optimizer != "muon":
-            raise UserError("--muon-lr has no effect on AdamW. Add --optimizer muon, or use --lr.")
+            raise UserError("--muon-lr has no effect on AdamW. Leave out --optimizer adamw, or use --lr.")
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
 
