@@ -1,8 +1,9 @@
 """Flash attention in Gluon, for Hopper and head size 64: what a group of warps does inside the frame of `pipeline.py`.
 
 At this head size the exponentials take as long as the products, so the three loops share one plan. Start this tile's
-scores and the last tile's sums together; compute this tile's weights while those sums run; wait. The first tile is
-done before the loop, and the last sums after it.
+scores and the last tile's sums together, and then compute this tile's weights. The tile on the diagonal is done before
+the loop, and the last sums after it. Forward has four groups, whose softmaxes overlap with each other's products.
+Backward has registers for only two, so there a group also computes while its own sums still run.
 
 Two habits of the assembler shape the loops:
 
@@ -18,15 +19,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from hotloop.kernels.attention.pipeline import BY_ROW, TILE, Job, Pipe, receive, release, run
-from hotloop.kernels.attention.softmax import NO_MAXIMUM, softmax_step, weights_again
-from hotloop.kernels.attention.spans import BLOCK, Reach, masked
+from hotloop.kernels.attention.pipeline import BY_ROW, TILE, Form, Job, Pipe, receive, release, run
+from hotloop.kernels.attention.softmax import softmax_step, weights_again
+from hotloop.kernels.attention.spans import BLOCK, EARLIER, HIDDEN, LATER, Reach, causal, within_documents
 from hotloop.kernels.fp8 import narrow, true_unit
-from hotloop.kernels.gluon import Descriptor, Shared, buffer, column_sums, descriptor, send
+from hotloop.kernels.gluon import Descriptor, Shared, buffer, column_sums, descriptor, product_layout, send
 from hotloop.runtime.context import Context
 
 SIZE = gl.constexpr(64)
 _BY_COLUMN = gl.constexpr(gl.SliceLayout(0, TILE.value))
+_FOLDED = gl.constexpr(product_layout(8))
 _OPERAND = gl.constexpr(gl.DotOperandLayout(0, TILE.value, k_width=2))
 
 
@@ -48,85 +50,109 @@ def _as_operand(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _masked(scores: gl.tensor, step: int, job: Job) -> gl.tensor:
-    return masked(scores, step * BLOCK, gl.arange(0, BLOCK, _BY_COLUMN), job[3], job[4])
+def _masked(scores: gl.tensor, step: int, job: Job, WAY: gl.constexpr, DIAGONAL: gl.constexpr = False) -> gl.tensor:
+    rows, columns = gl.arange(0, BLOCK, BY_ROW), gl.arange(0, BLOCK, _BY_COLUMN)
+    if DIAGONAL:
+        scores = causal(scores, rows, columns, WAY)
+    return within_documents(scores, rows, columns, WAY, step, job[2], job[3])
 
 
 @gluon.jit
-def _mix(held: gl.tuple, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
+def _folded(weights: gl.tensor) -> gl.tensor:
+    """Eight partial sums for each row. That much a thread can add without its neighbours."""
+    return gl.convert_layout(gl.sum(weights.reshape(BLOCK, 8, 8), 1), _FOLDED, assert_trivial=True)
+
+
+@gluon.jit
+def _mix(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
     q, keys, values = held[0], ring[0][0], ring[0][1]
-    base, start, stop = job[:3]
-    stage = receive(ring, base + start, True)
-    scores = _masked(warpgroup_mma_wait(0, (_start_scores(q, keys, stage),)), start, job)
-    top = gl.full((BLOCK,), NO_MAXIMUM, gl.float32, BY_ROW)
-    weights, shrink, top, total = softmax_step(scores, top, gl.zeros_like(top), SIZE)
-    used, mixed = _as_operand(weights), _zeros()
-    following = receive(ring, base + start + 1, start + 1 < stop)
-    for step in range(start + 1, stop):
-        scoring = _start_scores(q, keys, following)
+    base, steps = job[:2]
+    stage = receive(ring, base)
+    scores = _masked(warpgroup_mma_wait(0, (_start_scores(q, keys, stage),)), 0, job, EARLIER, True)
+    weights, shrink, top = softmax_step(scores, gl.full((BLOCK,), HIDDEN, gl.float32, BY_ROW), SIZE)
+    used, mixed, totals = _as_operand(weights), _zeros(), _folded(weights)
+    for step in range(1, steps):
         mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
-        scores = _masked(warpgroup_mma_wait(1, (scoring,)), step, job)
-        weights, shrink, top, total = softmax_step(scores, top, total, SIZE)
-        stage, following = following, receive(ring, base + step + 1, step + 1 < stop)
-        mixed = warpgroup_mma_wait(0, (mixing,))
-        release(ring, base + step - 1, True)
+        stage = receive(ring, base + step)
+        scores, mixed, used = warpgroup_mma_wait(0, (_start_scores(q, keys, stage), mixing, used))
+        release(ring, base + step - 1)
+        weights, shrink, top = softmax_step(_masked(scores, step, job, EARLIER), top, SIZE)
+        totals = totals * gl.convert_layout(shrink, gl.SliceLayout(1, _FOLDED))[:, None] + _folded(weights)
         used, mixed = _as_operand(weights), mixed * shrink[:, None]
-    gl.store(statistics[0] + job[5], top + gl.log2(total))
-    return (warpgroup_mma(used, buffer(values, stage), mixed) * (1 / total)[:, None],)
+    mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
+    total = gl.convert_layout(gl.sum(totals, 1), BY_ROW)
+    gl.store(statistics[0] + job[4], top + gl.log2(total))
+    mixed = warpgroup_mma_wait(0, (mixing,))
+    release(ring, base + steps - 1)
+    release(own, job[5])
+    return (mixed * (1 / total)[:, None],)
 
 
 @gluon.jit
-def _query_gradient(held: gl.tuple, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
-    q, do, out = held
+def _query_gradient(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
     keys, values = ring[0]
-    log_sum = gl.load(statistics[0] + job[5])[:, None]
-    mean = gl.sum(do.load(TILE).to(gl.float32) * out.load(TILE).to(gl.float32), 1)
-    gl.store(statistics[1] + job[5], mean)
-    base, start, stop = job[:3]
-    stage = receive(ring, base + start, True)
+    base, steps = job[:2]
+    log_sum = gl.load(statistics[0] + job[4])[:, None]
+    q, do, out = held[0].load(_OPERAND), held[1].load(_OPERAND), held[2].load(_OPERAND)
+    release(own, job[5])
+    stage = receive(ring, base)
     scoring, d_scoring = _start_scores(q, keys, stage), _start_scores(do, values, stage)
-    weights = weights_again(_masked(warpgroup_mma_wait(1, (scoring,)), start, job), log_sum, SIZE)
-    following = receive(ring, base + start + 1, start + 1 < stop)
-    d_scores, dq = _as_operand(weights * (warpgroup_mma_wait(0, (d_scoring,)) - mean[:, None])), _zeros()
-    for step in range(start + 1, stop):
+    mean = gl.sum(gl.convert_layout(do.to(gl.float32) * out.to(gl.float32), TILE, assert_trivial=True), 1)
+    gl.store(statistics[1] + job[4], mean)
+    scores, d_weights = warpgroup_mma_wait(0, (scoring, d_scoring))
+    weights = weights_again(_masked(scores, 0, job, EARLIER, True), log_sum, SIZE)
+    d_scores, dq = _as_operand(weights * (d_weights - mean[:, None])), _zeros()
+    following = receive(ring, base + 1, steps > 1)
+    for step in range(1, steps):
         scoring, d_scoring = _start_scores(q, keys, following), _start_scores(do, values, following)
         summing = warpgroup_mma(d_scores, buffer(keys, stage), dq, is_async=True)
-        weights = weights_again(_masked(warpgroup_mma_wait(2, (scoring,)), step, job), log_sum, SIZE)
-        stage, following = following, receive(ring, base + step + 1, step + 1 < stop)
-        d_weights, dq, d_scores = warpgroup_mma_wait(0, (d_scoring, summing, d_scores))
-        release(ring, base + step - 1, True)
-        d_scores = _as_operand(weights * (d_weights - mean[:, None]))
-    return (warpgroup_mma(d_scores, buffer(keys, stage), dq) * SIZE**-0.5,)
+        scores, d_weights = warpgroup_mma_wait(1, (scoring, d_scoring))
+        fresh = weights_again(_masked(scores, step, job, EARLIER), log_sum, SIZE) * (d_weights - mean[:, None])
+        stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
+        dq, d_scores = warpgroup_mma_wait(0, (summing, d_scores))
+        release(ring, base + step - 1)
+        d_scores = _as_operand(fresh)
+    dq = warpgroup_mma(d_scores, buffer(keys, stage), dq)
+    release(ring, base + steps - 1)
+    return (dq * SIZE**-0.5,)
 
 
 @gluon.jit
-def _key_value_gradients(held: gl.tuple, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+def _weigh(scores: gl.tensor, d_weights: gl.tensor, ring: Pipe, stage: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The weights and the gradient of the scores, given the statistics that came with a tile of queries."""
+    log_sums, means = ring[0][2:]
+    weights = weights_again(scores, buffer(log_sums, stage).load(TILE), SIZE)
+    return weights, weights * (d_weights - buffer(means, stage).load(TILE))
+
+
+@gluon.jit
+def _key_value_gradients(
+    held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple
+) -> tuple[gl.tensor, gl.tensor]:
     """Everything is transposed (keys by queries), so that the weights feed the next products from registers."""
-    k, v = held
-    queries, d_out, log_sums, means = ring[0]
-    base, start, stop = job[:3]
-    stage = receive(ring, base + start, True)
-    scoring, d_scoring = _start_scores(k, queries, stage), _start_scores(v, d_out, stage)
-    log_sum = buffer(log_sums, stage).load(TILE)
-    weights = weights_again(_masked(warpgroup_mma_wait(1, (scoring,)), start, job), log_sum, SIZE)
-    mean = buffer(means, stage).load(TILE)
-    following = receive(ring, base + start + 1, start + 1 < stop)
-    used, d_scores = _as_operand(weights), _as_operand(weights * (warpgroup_mma_wait(0, (d_scoring,)) - mean))
-    dk, dv = _zeros(), _zeros()
-    for step in range(start + 1, stop):
+    queries, d_out = ring[0][:2]
+    base, steps = job[:2]
+    k, v = held[0].load(_OPERAND), held[1].load(_OPERAND)
+    release(own, job[5])
+    stage = receive(ring, base)
+    scores, d_weights = warpgroup_mma_wait(0, (_start_scores(k, queries, stage), _start_scores(v, d_out, stage)))
+    weights, fresh = _weigh(_masked(scores, 0, job, LATER, True), d_weights, ring, stage)
+    used, d_scores, dk, dv = _as_operand(weights), _as_operand(fresh), _zeros(), _zeros()
+    following = receive(ring, base + 1, steps > 1)
+    for step in range(1, steps):
         scoring, d_scoring = _start_scores(k, queries, following), _start_scores(v, d_out, following)
         summing_v = warpgroup_mma(used, buffer(d_out, stage), dv, is_async=True)
         summing_k = warpgroup_mma(d_scores, buffer(queries, stage), dk, is_async=True)
-        log_sum = buffer(log_sums, following).load(TILE)
-        weights = weights_again(_masked(warpgroup_mma_wait(3, (scoring,)), step, job), log_sum, SIZE)
-        mean = buffer(means, following).load(TILE)
-        stage, following = following, receive(ring, base + step + 1, step + 1 < stop)
-        d_weights, dv, dk, used, d_scores = warpgroup_mma_wait(0, (d_scoring, summing_v, summing_k, used, d_scores))
-        release(ring, base + step - 1, True)
-        used, d_scores = _as_operand(weights), _as_operand(weights * (d_weights - mean))
+        scores, d_weights = warpgroup_mma_wait(2, (scoring, d_scoring))
+        weights, fresh = _weigh(_masked(scores, step, job, LATER), d_weights, ring, following)
+        stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
+        dv, dk, used, d_scores = warpgroup_mma_wait(0, (summing_v, summing_k, used, d_scores))
+        release(ring, base + step - 1)
+        used, d_scores = _as_operand(weights), _as_operand(fresh)
     summing_v = warpgroup_mma(used, buffer(d_out, stage), dv, is_async=True)
     summing_k = warpgroup_mma(d_scores, buffer(queries, stage), dk, is_async=True)
     dv, dk = warpgroup_mma_wait(0, (summing_v, summing_k))
+    release(ring, base + steps - 1)
     return dk * SIZE**-0.5, dv
 
 
@@ -177,33 +203,34 @@ def _store_gradients(
 @gluon.jit
 def hopper_attention_kernel(
     q: Descriptor, k: Descriptor, v: Descriptor, out: Descriptor, fp8_out: Descriptor, flipped: Descriptor,
-    scale: gl.tensor, log_sums: gl.tensor, spans: Reach, GROUPS: gl.constexpr,
+    scale: gl.tensor, log_sums: gl.tensor, spans: Reach, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     targets = (out,) if scale is None else (out, fp8_out, flipped)
-    run((q,), (k, v), targets, (log_sums,), scale, None, spans, _mix, _store_output, GROUPS)
+    run((q,), (k, v), targets, (log_sums,), scale, None, spans, _mix, _store_output, FORM)
 
 
 @gluon.jit
 def hopper_attention_dq_kernel(
     q: Descriptor, do: Descriptor, out: Descriptor, k: Descriptor, v: Descriptor, d_qkv: Descriptor,
     flipped: Descriptor, scale: gl.tensor, partials: gl.tensor, log_sums: gl.tensor, means: gl.tensor, spans: Reach,
-    GROUPS: gl.constexpr,
+    FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     owned, targets = (q, do, out), (d_qkv,) if scale is None else (d_qkv, flipped)
-    run(owned, (k, v), targets, (log_sums, means), scale, partials, spans, _query_gradient, _store_gradients, GROUPS)
+    run(owned, (k, v), targets, (log_sums, means), scale, partials, spans, _query_gradient, _store_gradients, FORM)
 
 
 @gluon.jit
 def hopper_attention_dkv_kernel(
     k: Descriptor, v: Descriptor, q: Descriptor, do: Descriptor, d_qkv: Descriptor, flipped: Descriptor,
-    scale: gl.tensor, partials: gl.tensor, log_sums: Descriptor, means: Descriptor, spans: Reach, GROUPS: gl.constexpr,
+    scale: gl.tensor, partials: gl.tensor, log_sums: Descriptor, means: Descriptor, spans: Reach, FORM: gl.constexpr,
 ) -> None:  # fmt: skip
     streamed, targets = (q, do, log_sums, means), (d_qkv, d_qkv) if scale is None else (d_qkv, flipped, d_qkv, flipped)
-    run((k, v), streamed, targets, (), scale, partials, spans, _key_value_gradients, _store_gradients, GROUPS)
+    run((k, v), streamed, targets, (), scale, partials, spans, _key_value_gradients, _store_gradients, FORM)
 
 
 _KERNELS = (hopper_attention_kernel, hopper_attention_dq_kernel, hopper_attention_dkv_kernel)
 GROUPS = (4, 2, 2)  # as many as have registers enough
+_WAYS = (EARLIER, EARLIER, LATER)
 
 
 def launch(
@@ -216,11 +243,11 @@ def launch(
 ) -> None:
     """`matrices`, `flipped` and `rest` are the kernel's arguments, in order."""
     assert matrices[0] is not None
-    kernel, groups = _KERNELS[which], GROUPS[which]
+    kernel, form = _KERNELS[which], Form(len(matrices[0]), GROUPS[which], _WAYS[which].value)
     described = [None if x is None else descriptor(x, BLOCK.value, SIZE.value) for x in (*matrices, flipped)]
     if kernel is hopper_attention_dkv_kernel:  # it streams the statistics too
         rest = (*rest[:2], *(descriptor(x[:, None], 1, BLOCK.value) for x in rest[2:]))
     context.launch(
-        kernel, (context.resident_grid(len(matrices[0]) * len(spans.order)),), *described, *rest, spans, groups,
-        num_warps=4, maxnreg=512 // (groups + 1) // 8 * 8,
+        kernel, (context.resident_grid(form.heads * len(spans.order)),), *described, *rest, spans, form,
+        num_warps=4, maxnreg=512 // (form.groups + 1) // 8 * 8,
     )  # fmt: skip

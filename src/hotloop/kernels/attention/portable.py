@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.attention.softmax import NO_MAXIMUM, softmax_step, weights_again
-from hotloop.kernels.attention.spans import BLOCK, Reach, block_reach, masked
+from hotloop.kernels.attention.softmax import softmax_step, weights_again
+from hotloop.kernels.attention.spans import BLOCK, EARLIER, HIDDEN, LATER, Reach, block_steps, causal, within_documents
 from hotloop.kernels.dropout import MaskKey, kept_pairs
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.tiles import Tiles, load_tile, store_result, store_tile, tiles
@@ -13,13 +13,19 @@ from hotloop.runtime.context import Context
 
 
 @triton.jit
-def _own_block(spans: Reach, BACKWARDS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's first token, where its statistics are, each token's span, and the tiles that it streams."""
-    block = tl.num_programs(1) - 1 - tl.program_id(1) if BACKWARDS else tl.program_id(1)  # light work comes last
-    rows = block * BLOCK + tl.arange(0, BLOCK)
-    start, stop, clear = block_reach(spans, block * BLOCK, 1)
-    span = (tl.load(spans.ends + rows), tl.load(spans.ends + spans.padded + rows))
-    return block * BLOCK, tl.program_id(0) * spans.padded, span, clear, start, stop
+def _own_block(spans: Reach, WAY: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's first token, where its head's statistics are, its steps, and what `_masked` needs."""
+    block = tl.program_id(1) if WAY == LATER else tl.num_programs(1) - 1 - tl.program_id(1)  # light work comes last
+    steps, clear = block_steps(spans, block)
+    return block * BLOCK, tl.program_id(0) * spans.padded, steps, (clear, spans.reach + block * BLOCK)
+
+
+@triton.jit
+def _masked(scores: tl.tensor, step: int, span: tl.tuple, WAY: tl.constexpr) -> tl.tensor:
+    offsets = tl.arange(0, BLOCK)
+    if step == 0:
+        scores = causal(scores, offsets, offsets, WAY)
+    return within_documents(scores, offsets, offsets, WAY, step, span[0], span[1])
 
 
 @triton.jit
@@ -58,15 +64,16 @@ def attention_kernel(
     SIZE: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, span, clear, start, stop = _own_block(spans, True)
+    first, statistics, steps, span = _own_block(spans, EARLIER)
     q = load_tile(queries, head, first, 0)
-    top = tl.full((BLOCK,), NO_MAXIMUM, tl.float32)
+    top = tl.full((BLOCK,), HIDDEN, tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
-    for step in range(start, stop):
-        at = step * BLOCK
-        scores = masked(tl.dot(q, load_tile(keys, head, at, 0).T), at, offsets, span, clear)
-        weights, shrink, top, total = softmax_step(scores, top, total, SIZE)
+    for step in range(steps):
+        at = first - step * BLOCK
+        scores = _masked(tl.dot(q, load_tile(keys, head, at, 0).T), step, span, EARLIER)
+        weights, shrink, top = softmax_step(scores, top, SIZE)
+        total = total * shrink + tl.sum(weights, 1)
         if key is not None:
             weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), weights * key.gain, 0.0)
         mixed = tl.dot(weights.to(q.dtype), load_tile(values, head, at, 0), mixed * shrink[:, None])
@@ -96,16 +103,16 @@ def attention_dq_kernel(
     SIZE: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, span, clear, start, stop = _own_block(spans, True)
+    first, statistics, steps, span = _own_block(spans, EARLIER)
     q, do = load_tile(queries, head, first, 0), load_tile(d_out, head, first, 0)
     log_sum = tl.load(log_sums + statistics + first + offsets)[:, None]
     mean = tl.sum(do.to(tl.float32) * load_tile(out, head, first, 0).to(tl.float32), 1)
     tl.store(means + statistics + first + offsets, mean)
     dq = tl.zeros(q.shape, tl.float32)
-    for step in range(start, stop):
-        at = step * BLOCK
+    for step in range(steps):
+        at = first - step * BLOCK
         k = load_tile(keys, head, at, 0)
-        weights = weights_again(masked(tl.dot(q, k.T), at, offsets, span, clear), log_sum, SIZE)
+        weights = weights_again(_masked(tl.dot(q, k.T), step, span, EARLIER), log_sum, SIZE)
         d_weights = tl.dot(do, load_tile(values, head, at, 0).T)
         if key is not None:
             d_weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), d_weights * key.gain, 0.0)
@@ -130,15 +137,15 @@ def attention_dkv_kernel(
     SIZE: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, span, clear, start, stop = _own_block(spans, False)
+    first, statistics, steps, span = _own_block(spans, LATER)
     k, v = load_tile(keys, head, first, 0), load_tile(values, head, first, 0)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     # Everything is transposed (keys by queries), so that the weights feed the next products straight from registers.
-    for step in range(start, stop):
-        at = step * BLOCK
+    for step in range(steps):
+        at = first + step * BLOCK
         q, do = load_tile(queries, head, at, 0), load_tile(d_out, head, at, 0)
         log_sum = tl.load(log_sums + statistics + at + offsets)[None, :]
-        weights = weights_again(masked(tl.dot(k, q.T), at, offsets, span, clear), log_sum, SIZE)
+        weights = weights_again(_masked(tl.dot(k, q.T), step, span, LATER), log_sum, SIZE)
         used, d_weights = weights, tl.dot(v, do.T)
         if key is not None:
             survivors = kept_pairs(key, at + offsets, head, first, BLOCK).T

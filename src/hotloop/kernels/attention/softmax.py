@@ -3,10 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotloop.kernels.attention.spans import HIDDEN
 from hotloop.kernels.gemm.epilogues import LOG2_E
-
-NO_MAXIMUM = tl.constexpr(HIDDEN.value / 1024)  # far above a hidden score, which therefore weighs nothing
 
 
 @triton.jit
@@ -15,15 +12,13 @@ def in_bits(scores: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Takes in a tile, given each row's maximum and sum so far.
+def softmax_step(scores: tl.tensor, top: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Takes in a tile, given each row's maximum so far.
 
-    Returns its weights relative to the new maximum, the factor that brings earlier sums in line, and the new pair.
+    Returns its weights relative to the new maximum, the factor that brings earlier sums in line, and that maximum.
     """
     new_top = tl.maximum(top, in_bits(tl.max(scores, 1), SIZE))
-    weights = tl.exp2(in_bits(scores, SIZE) - new_top[:, None])
-    shrink = tl.exp2(top - new_top)
-    return weights, shrink, new_top, total * shrink + tl.sum(weights, 1)
+    return tl.exp2(in_bits(scores, SIZE) - new_top[:, None]), tl.exp2(top - new_top), new_top
 
 
 @triton.jit

@@ -1,4 +1,8 @@
-"""Who sees whom. Worked out once from the positions, and shared by every layer."""
+"""Who sees whom. Worked out once from the positions, and shared by every layer.
+
+Every kernel starts on the diagonal and walks away from it, a tile a step: queries towards the start of their document,
+and keys towards its end. Only the first step and the last few need a mask.
+"""
 
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -11,7 +15,8 @@ from torch import Tensor
 from hotloop.runtime.context import Context
 
 BLOCK = tl.constexpr(64)  # tokens that are owned together
-HIDDEN = tl.constexpr(-1e30)  # a masked score. Finite, since a row may see nothing in a tile, and inf - inf is NaN
+EARLIER, LATER = tl.constexpr(-1), tl.constexpr(1)  # the ways in which queries and keys walk
+HIDDEN = tl.constexpr(float("-inf"))  # a masked score. Every row meets itself in its first step, so maxima are finite
 _SECTION = tl.constexpr(4096)  # tokens whose keys and values stay in L2 together
 _PADDING = 256  # to whole jobs, so that no kernel needs a mask for these arrays or for its own statistics
 
@@ -19,35 +24,30 @@ Reach: TypeAlias = tl.tuple  # a `Spans`, inside a kernel
 
 
 class Spans(NamedTuple):
-    """For each token, the range that it meets: of keys as a query, or of queries as a key.
+    """How far tokens walk in one of the two ways. Padding tokens are documents of their own."""
 
-    Both ends only ever rise from one token to the next. Padding tokens are documents of their own.
-    """
-
-    ends: Tensor  # (2, padded): the first token that is met, and one past the last
-    blocks: Tensor  # (padded // BLOCK, 4): the range that any token of a block meets, and the range that all do
+    reach: Tensor  # (padded,): how many tokens each one meets, beside itself
+    steps: Tensor  # (padded // BLOCK, 2): a block's steps, and how many of them stay within all its tokens' documents
     order: Tensor  # jobs of several blocks, so ordered that programs which take them by turns get equal work
     padded: int
 
 
 @triton.jit
 def _record(
-    spans: Reach, tokens: tl.tensor, first: tl.tensor, end: tl.tensor, JOB: tl.constexpr, BACKWARDS: tl.constexpr
+    spans: Reach, tokens: tl.tensor, reach: tl.tensor, WAY: tl.constexpr, JOB: tl.constexpr, BACKWARDS: tl.constexpr
 ) -> None:
     inside = tokens < spans.padded
-    tl.store(spans.ends + tokens, first, inside)
-    tl.store(spans.ends + spans.padded + tokens, end, inside)
-    row = spans.blocks + tokens // BLOCK * 4
-    opens, closes = inside & (tokens % BLOCK == 0), inside & (tokens % BLOCK == BLOCK - 1)
-    tl.store(row, first, opens)
-    tl.store(row + 1, end, closes)
-    tl.store(row + 2, first, closes)
-    tl.store(row + 3, end, opens)
+    tl.store(spans.reach + tokens, reach, inside)
+    # The token at the front of a block's walk gets furthest, and the one at its rear is the first to stop.
+    FRONT: tl.constexpr = BLOCK - 1 if WAY == LATER else 0
+    row = spans.steps + tokens // BLOCK * 2
+    tl.store(row, 1 + tl.cdiv(reach, BLOCK), inside & (tokens % BLOCK == FRONT))
+    tl.store(row + 1, (reach + 1) // BLOCK, inside & (tokens % BLOCK == BLOCK - 1 - FRONT))
 
     # Sort the section's jobs by work, by counting. Sections rise and fall alternately, and the last one falls.
     JOBS: tl.constexpr = _SECTION // JOB
     jobs = tl.program_id(0) * JOBS + tl.arange(0, JOBS)
-    work = tl.max(end.reshape(JOBS, JOB), 1) - tl.min(first.reshape(JOBS, JOB), 1)
+    work = tl.max(reach.reshape(JOBS, JOB), 1)
     sections_to_go = tl.program_id(0) if BACKWARDS else tl.num_programs(0) - 1 - tl.program_id(0)
     work = tl.where(sections_to_go % 2 == 0, -work, work)
     ahead = (work[None, :] < work[:, None]) | ((work[None, :] == work[:, None]) & (jobs[None, :] < jobs[:, None]))
@@ -74,26 +74,31 @@ def spans_kernel(
         further = last + (1 << bit)
         last = tl.where(_document_start(positions, further, count) == start, further, last)
     # Each kernel starts where the one before it ended, on what is still in L2.
-    _record(forward, tokens, start, tokens + 1, JOBS[0], True)
-    _record(dq, tokens, start, tokens + 1, JOBS[1], True)
-    _record(dkv, tokens, tokens, last + 1, JOBS[2], False)
+    _record(forward, tokens, tokens - start, EARLIER, JOBS[0], True)
+    _record(dq, tokens, tokens - start, EARLIER, JOBS[1], True)
+    _record(dkv, tokens, last - tokens, LATER, JOBS[2], False)
 
 
 @triton.jit
-def block_reach(spans: Reach, row: int, BLOCKS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The streamed tiles [start, stop) that these blocks meet, and the tokens that all of the first block meets."""
-    entry = spans.blocks + row // BLOCK * 4
-    start, stop = tl.load(entry) // BLOCK, tl.cdiv(tl.load(entry + 4 * BLOCKS - 3), BLOCK)
-    return start, stop, (tl.load(entry + 2), tl.load(entry + 3))
+def block_steps(spans: Reach, block: int) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(spans.steps + 2 * block), tl.load(spans.steps + 2 * block + 1)
+
+
+# In both masks, `rows` and `columns` count from 0 within the tile.
+@triton.jit
+def causal(scores: tl.tensor, rows: tl.tensor, columns: tl.tensor, WAY: tl.constexpr) -> tl.tensor:
+    """For the tile on the diagonal: hides what lies the other way."""
+    return tl.where(WAY * columns[None, :] >= WAY * rows[:, None], scores, HIDDEN)
 
 
 @triton.jit
-def masked(scores: tl.tensor, start: int, offsets: tl.tensor, span: tl.tuple, clear: tl.tuple) -> tl.tensor:
-    """Hides the scores of tokens `start + offsets` outside each row's `span`. Most tiles are `clear`, and skip this."""
-    if start < clear[0]:
-        scores = tl.where(offsets[None, :] >= (span[0] - start)[:, None], scores, HIDDEN)
-    if start + scores.shape[1] > clear[1]:
-        scores = tl.where(offsets[None, :] < (span[1] - start)[:, None], scores, HIDDEN)
+def within_documents(
+    scores: tl.tensor, rows: tl.tensor, columns: tl.tensor, WAY: tl.constexpr, step: int, clear: int, reach: tl.tensor
+) -> tl.tensor:
+    """Hides what lies beyond each row's `reach`, which points at the block's. The first `clear` steps skip this."""
+    if step >= clear:
+        furthest = tl.load(reach + rows) - step * BLOCK + WAY * rows
+        scores = tl.where(WAY * columns[None, :] <= furthest[:, None], scores, HIDDEN)
     return scores
 
 
@@ -102,9 +107,7 @@ def find_spans(context: Context, positions: Tensor, blocks_a_job: tuple[int, int
     count, jobs = len(positions), tuple(BLOCK.value * blocks for blocks in blocks_a_job)
     padded = triton.cdiv(count, _PADDING) * _PADDING
     empty = partial(context.empty, dtype=torch.int32)
-    spans = tuple(
-        Spans(empty(2, padded), empty(padded // BLOCK.value, 4), empty(padded // job), padded) for job in jobs
-    )
+    spans = tuple(Spans(empty(padded), empty(padded // BLOCK.value, 2), empty(padded // job), padded) for job in jobs)
     grid = (triton.cdiv(padded, _SECTION.value),)
     context.launch(spans_kernel, grid, positions, count, count.bit_length(), *spans, jobs, num_warps=32)
     return spans
