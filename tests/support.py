@@ -44,8 +44,8 @@ def random_weights(config):
     return weights
 
 
-def build_parameters(ops, config, weights=None, fp8=False):
-    parameters = Parameters(config, ops, fp8)
+def build_parameters(ops, config, weights=None, fp8=False, one_pass=False):
+    parameters = Parameters(config, ops, fp8, one_pass)
     parameters.load(weights or random_weights(config))
     return parameters
 
@@ -58,24 +58,35 @@ class Trainer:
     """A step that takes `rows` windows, `micro_rows` at a time."""
 
     def __init__(
-        self, ops, config, rows, micro_rows=None, weights=None, weight_decay=0.1, clip=1.0, muon=False, fp8=False
+        self,
+        ops,
+        config,
+        rows,
+        micro_rows=None,
+        weights=None,
+        weight_decay=0.1,
+        clip=1.0,
+        muon=False,
+        fp8=False,
+        defer=False,
     ):
-        self.parameters = build_parameters(ops, config, weights, fp8)
+        self.parameters = build_parameters(ops, config, weights, fp8, one_pass=micro_rows in (None, rows))
         optimizer = Optimizer(self.parameters, weight_decay, clip, muon)
-        self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context)
+        self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context, defer)
 
     def train(self, batch, rate=0.0, muon_rate=None):
         """The loss and the gradient norm."""
         return self.step.train(batch, rate, rate if muon_rate is None else muon_rate).read()
 
     def weights(self):
-        return self._copy(self.parameters.master)
+        return self._copy(self.step.parameters().master)
 
     def gradients(self):
         return self._copy(self.parameters.gradient)
 
     def _copy(self, buffer):
-        return {name: view.to("cpu", copy=True) for name, view in self.parameters.named(buffer).items()}
+        wide = self.parameters.master.dtype
+        return {name: view.to("cpu", wide, copy=True) for name, view in self.parameters.named(buffer).items()}
 
 
 def random_batch(config, rows, seed=0, supervised=None):

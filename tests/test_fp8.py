@@ -22,7 +22,7 @@ BATCH = random_batch(CONFIG, 4)
 @contextmanager
 def backend(name):
     if name == "twin":
-        yield twin(torch.float32)
+        yield twin(torch.bfloat16)
         return
     with hotloop.Context() as context:
         if context.facts.capability not in (89, 90):
@@ -72,12 +72,39 @@ def test_evaluation_leaves_the_scales_alone(ops):
     assert torch.equal(trainer.scales, before)
 
 
+def test_evaluation_sees_the_latest_weights(ops):
+    trainer = trainer_on(ops)
+    for _ in range(3):
+        trainer.train(BATCH, 1e-3)
+    exact = Trainer(twin(torch.float32), CONFIG, 4, weights=trainer.weights())
+    assert trainer.step.evaluate([BATCH]) == pytest.approx(exact.step.evaluate([BATCH]), rel=1e-3)
+
+
 def test_runs_with_muon_and_micro_batches_learn_and_repeat_bit_for_bit(ops):
     first, second = (trainer_on(ops, muon=True, micro_rows=2) for _ in range(2))
     histories = [[trainer.train(BATCH, 1e-3, 0.01) for _ in range(8)] for trainer in (first, second)]
     assert histories[0] == histories[1]
     assert histories[0][-1][0] < histories[0][0][0] - 0.5
     assert_same_bits(first.weights(), second.weights())
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_deferred_updates_give_the_same_bits(ops, fp8):
+    """One of the steps is followed by evaluation, which needs its update complete, and one is skipped."""
+
+    def history(defer):
+        trainer, figures = Trainer(ops, CONFIG, 4, micro_rows=2, fp8=fp8, defer=defer), []
+        entry = trainer.parameters.named(trainer.parameters.master)["wpe.weight"][3, 5]
+        for number in range(6):
+            entry.fill_(torch.inf if number == 3 else 0)
+            figures.append(str(trainer.train(BATCH, 1e-3 * (number + 1))))
+            if number == 1:
+                figures.append(trainer.step.evaluate([random_batch(CONFIG, 2)]))
+        return figures, trainer.weights()
+
+    (figures, weights), (expected_figures, expected_weights) = history(True), history(False)
+    assert figures == expected_figures
+    assert_same_bits(weights, expected_weights)
 
 
 @given(st.floats(1e-12, 1e12))

@@ -72,8 +72,10 @@ def test_empty_and_warm_tuner_cache_give_the_same_bits(first_run, train, caplog)
     assert trace(warm.out) == trace(first_run.out)
 
 
-def test_two_runs_give_the_same_bits(train):
-    assert trace(train(steps=40, val_every=10).out) == trace(train(steps=40, val_every=10).out)
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_two_runs_give_the_same_bits(train, optimizer):
+    first, second = (trace(train(steps=40, val_every=10, optimizer=optimizer).out) for _ in range(2))
+    assert first == second
 
 
 def test_graph_and_eager_steps_give_the_same_bits_while_the_rate_rises(first_run, train):
@@ -148,7 +150,7 @@ def test_step_with_a_gradient_that_is_not_finite_leaves_no_trace():
 def test_transformers_gives_the_validation_loss(train, text_file, tmp_path):
     text, val = text_file.read_text(encoding="utf-8")[5000:7000], tmp_path / "val.txt"
     val.write_text(text, encoding="utf-8")
-    run = train(val=val, steps=60)
+    run = train(val=val, steps=60, optimizer="adamw")
     assert run.val_loss < 4  # it starts at log(257) = 5.5
     assert transformers_loss(run.out, text) == pytest.approx(run.val_loss, rel=LOSS_ROUNDING)
 

@@ -80,7 +80,7 @@ def test_update_leaves_the_working_copies_as_loading_would():
     before = trainer.train(batch, 1e-2)
     loaded = Trainer(twin(torch.bfloat16), SMALL, rows=2, weights=trainer.weights())
     loaded.parameters.middle.copy_(trainer.parameters.middle)  # the head is centred on a row from before the update
-    loaded.parameters.ops.publish(loaded.parameters.stack("wte"))
+    loaded.parameters.narrow()
     assert trainer.train(batch) == loaded.train(batch) != before
 
 

@@ -35,6 +35,7 @@ class Poisoned(Context):
 class Maker:
     ops: object
     fp8: bool = False
+    one_pass: bool = False
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property
@@ -51,7 +52,10 @@ class Maker:
     def weight(self, *shape, scale=1.0, mean=0.0, accumulate=False):
         master = self.normal(*shape, scale=scale, mean=mean, dtype=self.wide)
         gradient = self.normal(*shape, dtype=self.wide) if accumulate else torch.full_like(master, torch.nan)
-        return Weight(master, master.to(self.ops.dtype), gradient, accumulate)
+        narrow = self.one_pass and self.ops.narrow_gradients
+        return Weight(
+            master, master.to(self.ops.dtype), gradient.to(self.ops.dtype) if narrow else gradient, accumulate
+        )
 
     def scale(self):
         return torch.tensor([1 / 16, 16, 0, 0], device=self.ops.context.device) if self.fp8 else None
@@ -89,7 +93,13 @@ class Maker:
 
 
 def gradients(**weights):
-    return {f"d_{name}": weight.gradient for name, weight in weights.items() if weight}
+    return {f"d/{name}": weight.gradient for name, weight in weights.items() if weight}
+
+
+def in_one_pass(make, case, **options):
+    """The kernels store their gradients in bf16. The twin's are rounded to that afterwards."""
+    made = case(replace(make, one_pass=True), **options)
+    return {name: x.to(make.ops.dtype) if name.startswith("d/") else x for name, x in made.items()}
 
 
 def embedding(make, lengths, width, vocabulary, common=0.0, accumulate=False):
@@ -100,7 +110,9 @@ def embedding(make, lengths, width, vocabulary, common=0.0, accumulate=False):
         make.weight(max(lengths) + 1, width, accumulate=accumulate),
     )
     out = make.ops.embed(tokens, positions, table, places)
-    make.ops.embed_backward(make.normal(*out.shape), tokens, positions, table, places)
+    index = make.ops.index(tokens, positions)
+    make.ops.context.join()
+    make.ops.embed_backward(make.normal(*out.shape), index, table, places)
     return {"out": out} | gradients(table=table, places=places)
 
 
@@ -147,21 +159,25 @@ def head(make, tokens, width, vocabulary, gap=0.0, accumulate=False):
     x = make.operand(x)
     forward_only = make.ops.head_loss(x, table, vocabulary, targets)
     losses, d_x = make.ops.head_loss_backward(x, table, vocabulary, targets, make.scalar(1 / 64))
-    return {"forward_only": forward_only, "losses": losses, "d_x": d_x, "d_table": table.gradient[:vocabulary]}
+    return {"forward_only": forward_only, "losses": losses, "d_x": d_x, "d/table": table.gradient[:vocabulary]}
 
 
 def update(make, shape, clipping=0.25):
     ops, step = make.ops, Update(make.scalar(clipping), make.scalar(2**-5), make.scalar(30, torch.int32), 0.1)
-    weights = {name: make.matrix(*shape, accumulate=True) for name in ("adamw", "muon", "centred")}
+    weights = {name: make.matrix(*shape, accumulate=True) for name in ("adamw", "muon")}
     mean, variance, momentum = make.normal(3, *shape, dtype=make.wide).square()
     direction = make.normal(shape[1], shape[0], shape[2]).transpose(0, 1)
-    ops.adamw(weights["adamw"], mean, variance, step)
+    ops.adamw(replace(weights["adamw"], middle=make.normal(shape[2], dtype=make.wide)), mean, variance, step)
     ops.descend(weights["muon"], direction, 2.0, step)
     ops.nesterov(weights["muon"], momentum, 0.75, step, direction)
-    ops.publish(replace(weights["centred"], middle=make.normal(shape[2], dtype=make.wide)))
-    made = {"norm": ops.norm(mean.flatten()), "mean": mean, "variance": variance, "momentum": momentum}
+    made = {
+        "norm": ops.norm(weights["muon"].gradient.flatten()),
+        "mean": mean,
+        "variance": variance,
+        "momentum": momentum,
+    }
     for name, weight in weights.items():
-        made |= {name: weight.master, f"{name} working": weight.working, f"{name} operand": weight.operand}
+        made |= {name: weight.master, f"{name} operand": weight.operand}
     return made | {"direction": direction}
 
 
@@ -190,14 +206,14 @@ def run(case, ops, fp8):
 
 # Small enough for the interpreter.
 SMALL = {
-    "embedding": partial(embedding, lengths=[50, 50, 1, 49], width=136, vocabulary=65),
+    "embedding": partial(in_one_pass, case=embedding, lengths=[50, 50, 1, 49], width=136, vocabulary=65),
     "embedding, one id in most places": partial(
         embedding, lengths=[100] * 60, width=16, vocabulary=300, common=0.8, accumulate=True
     ),
     "norm": partial(add_norm, tokens=50, width=768, outlier=2950),
     "norm at the ends": partial(add_norm, tokens=1, width=1600, ends=True, accumulate=True),
     "norm with dropout, no biases": partial(add_norm, tokens=23, width=72, bias=False, rate=0.3),
-    "mlp": partial(mlp, tokens=150, width=80),
+    "mlp": partial(in_one_pass, case=mlp, tokens=150, width=80),
     "mlp, exact, no biases": partial(mlp, tokens=50, width=24, exact=True, bias=False, accumulate=True),
     "attention": partial(attention, lengths=[256, 256], heads=2, size=64),
     "attention, packed": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=3, size=24, bias=False),
@@ -210,9 +226,10 @@ SMALL = {
     "attention with dropout, odd start": partial(
         attention, lengths=[50, 50], heads=2, size=16, rate=0.2, first_token=150
     ),
-    "head": partial(head, tokens=150, width=80, vocabulary=300, accumulate=True),
+    "head": partial(in_one_pass, case=head, tokens=150, width=80, vocabulary=300, accumulate=True),
     "head, gaps of 300": partial(head, tokens=50, width=64, vocabulary=65, gap=300),
     "update": partial(update, shape=(3, 40, 144)),
+    "update after one pass": partial(in_one_pass, case=update, shape=(3, 40, 144)),
     "update, skipped": partial(update, shape=(3, 40, 144), clipping=0.0),
     "stacks": partial(stacks, count=3, rows=72, columns=288),
 }
@@ -232,7 +249,7 @@ LARGE = {
     "embedding, 124m": partial(embedding, lengths=[1024] * 32, width=768, vocabulary=50257, common=0.3),
     "norm, 124m": partial(add_norm, tokens=8192, width=768, outlier=2950),
     "norm, 1558m": partial(add_norm, tokens=4000, width=1600, rate=0.1),
-    "mlp, 124m": partial(mlp, tokens=16384, width=768),
+    "mlp, 124m": partial(in_one_pass, case=mlp, tokens=16384, width=768),
     "mlp, 1558m": partial(mlp, tokens=1023, width=1600, accumulate=True),
     "attention, 124m": partial(attention, lengths=[1024] * 8, heads=12, size=64),
     "attention, 1558m": partial(attention, lengths=[1023, 1, 50, 4000], heads=25, size=64),
@@ -242,7 +259,8 @@ LARGE = {
 
 
 LARGE_FP8 = {name: LARGE[name] for name in ("mlp, 124m", "attention, 124m")} | {
-    "norm, 124m": partial(add_norm, tokens=8192, width=768),
+    "norm, 124m": partial(add_norm, tokens=32768, width=768),
+    "norm, 774m": partial(in_one_pass, case=add_norm, tokens=4112, width=1280),
     "head, 124m": partial(head, tokens=2048, width=768, vocabulary=50257),
 }
 
@@ -265,6 +283,7 @@ def products(tokens, width, vocabulary):
         Product(head, flipped, (bf16, bf16, bf16), e.ODDS, (*odds, None)),
         Product((width, 3 * width, tokens), gradient, (bf16, bf16, fp32), e.PLAIN),
         Product((padded, width, tokens), gradient, (bf16, bf16, fp32), e.ACCUMULATE),
+        Product((padded, width, tokens), gradient, (bf16, bf16, bf16), e.ACCUMULATE),
         Product((width, width, width), plain, (bf16, bf16, bf16), e.QUADRATIC, (Blank((3, 3), fp32),), count=3),
         Product(up, flipped, (FORWARD, FORWARD, bf16), e.BIAS, bias),
         Product(up, flipped, (FORWARD, FORWARD, FORWARD), e.GELU_TANH, bias),

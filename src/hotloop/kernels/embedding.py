@@ -87,7 +87,7 @@ def embed_backward_kernel(
 
     rows = d_table + tile_ids[:, None].to(tl.int64) * WIDTH + columns
     owned = starts_run[:, None] & (columns < WIDTH)
-    tl.store(rows, tl.load(rows, owned) + run_sums, owned)
+    tl.store(rows, tl.load(rows, owned).to(tl.float32) + run_sums, owned)
 
 
 def embed(
@@ -101,9 +101,8 @@ def embed(
     return out
 
 
-def embed_backward(context: Context, d_out: Tensor, ids: Tensor, d_table: Tensor) -> None:
-    """Adds each row of `d_out` to the row of `d_table` that `ids` names."""
-    sorted_ids, order = ids.sort(stable=True)
+def embed_backward(context: Context, d_out: Tensor, sorted_ids: Tensor, order: Tensor, d_table: Tensor) -> None:
+    """Adds row `order[i]` of `d_out` to row `sorted_ids[i]` of `d_table`."""
     count, width = d_out.shape
     grid = (triton.cdiv(count, _TILE.value), triton.cdiv(width, _COLUMNS.value))
     leading = context.empty(grid[0], width)

@@ -73,7 +73,7 @@ def _flip(source: Shared, target: Shared) -> None:
     ROWS: gl.constexpr = source.shape[0]
     PAIRS: gl.constexpr = source.shape[1] // 2
     sync_warps()
-    pairs = _as(source, gl.int16, [ROWS, PAIRS]).load(gl.BlockedLayout([4, 1], [4, 8], [4, 1], [0, 1]))
+    pairs = _as(source, gl.int16, [ROWS, PAIRS]).load(gl.BlockedLayout([4, 1], [4, 8], [gl.num_warps(), 1], [0, 1]))
     quads = pairs.reshape(ROWS // 4, 2, 2, PAIRS).permute(3, 0, 2, 1).split()
     a, b = quads[0].split()
     c, d = quads[1].split()
@@ -119,14 +119,15 @@ def column_sums(staging: Shared, slot: gl.constexpr) -> gl.tensor:
 
     In registers a column is spread over all warps. Read back, each warp can take whole columns, and need not wait.
     """
-    layout: gl.constexpr = gl.BlockedLayout([1, 2], [32 * 8 // staging.shape[3], staging.shape[3] // 8], [1, 4], [1, 0])
+    ACROSS: gl.constexpr = staging.shape[3] // (2 * gl.num_warps())
+    layout: gl.constexpr = gl.BlockedLayout([1, 2], [32 // ACROSS, ACROSS], [1, gl.num_warps()], [1, 0])
     return gl.sum(buffer(staging, slot % staging.shape[0]).load(layout).to(gl.float32), 0)
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, operands: Any = gl.bfloat16) -> Any:
-    """How a group of four warps holds the result of its tensor-core products."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], instr_shape=[16, columns, 256 // operands.primitive_bitwidth])
+def product_layout(columns: int, operands: Any = gl.bfloat16, warps: int = 4) -> Any:
+    """How a group of warps holds the result of its tensor-core products."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], instr_shape=[16, columns, 256 // operands.primitive_bitwidth])
 
 
 def descriptor(matrices: Tensor, rows: int, columns: int) -> TensorDescriptor:

@@ -108,6 +108,12 @@ def add_norm_kernel(
 
 
 @triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two sums in one reduction make the warps wait for each other only once."""
+    return a + c, b + d
+
+
+@triton.jit
 def add_norm_backward_kernel(
     d_normed: tl.tensor,  # (tokens, WIDTH)
     d_total: tl.tensor,  # (tokens, WIDTH), or None
@@ -148,9 +154,8 @@ def add_norm_backward_kernel(
         # A row's gradient loses its components along the ones vector and along the row: the norm ignores both.
         unit = (x - mean) * inverse_deviation
         d_unit = dy * gain
-        along_ones = tl.sum(d_unit, 1)[:, None] / WIDTH
-        along_unit = tl.sum(d_unit * unit, 1)[:, None] / WIDTH
-        dx += (d_unit - along_ones - unit * along_unit) * inverse_deviation
+        along_ones, along_unit = tl.reduce((d_unit, d_unit * unit), 1, _add_pairs, keep_dims=True)
+        dx += (d_unit - along_ones * (1 / WIDTH) - unit * (along_unit * (1 / WIDTH))) * inverse_deviation
         tl.store(d_residual + offsets, dx, inside)
         if d_branch is not None:
             dx = _dropped(dx, key, rows)
@@ -174,7 +179,8 @@ def add_norm_backward_kernel(
 def _launch(context: Context, kernel: object, run: int, tokens: int, width: int, *arguments: object) -> None:
     programs, columns = triton.cdiv(tokens, run), triton.next_power_of_2(width)
     # Small programs synchronise less. Where there are only a few for each multiprocessor, they must be larger.
-    rows, warps = (4, columns // 256) if programs <= 2 * context.facts.multiprocessors else (2, columns // 512)
+    few = tokens <= 8192 or programs <= 2 * context.facts.multiprocessors
+    rows, warps = (4, columns // 256) if few else (2, columns // 512)
     stages = 3 if 18 * rows * columns < context.facts.shared_memory else 1
     context.launch(
         kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages, 16 if run % 32 else 32,
@@ -204,7 +210,7 @@ def add_norm(
     adding = any(x is not None for x in (residual, branch_bias, dropout))
     total = context.empty(tokens, width, dtype=branch.dtype) if adding else None
     moments = context.empty(2, tokens)
-    run = _run_length(context, tokens, 8, normed)
+    run = _run_length(context, tokens, 8 if tokens > 8192 else 4, normed)
     arguments = (
         residual,
         branch,

@@ -1,7 +1,7 @@
 """The update's passes over the parameters. All are bound by memory.
 
-The gradient is read once for its norm. One more pass clips it, applies AdamW and writes the working copies: 30 bytes
-a parameter. Whatever changes from step to step is read from the device, so that a captured graph can follow it.
+The gradient is read once for its norm. One more pass clips it, applies AdamW and writes the working copies: 28 or 30
+bytes a parameter. Whatever changes from step to step is read from the device, so that a captured graph can follow it.
 
 Parameters come as stacks (matrices, rows, columns), a layer to each matrix. Masters, gradients, moments and working
 copies all lie at the same offsets in their buffers.
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hotloop.kernels.fp8 import narrow, narrow_apart, note_peak
 from hotloop.runtime.context import Context
-from hotloop.runtime.fp8 import Fp8
+from hotloop.runtime.fp8 import Operand, parts
 
 Stack: TypeAlias = tl.tuple  # a `_Stack`, inside a kernel
 
@@ -25,7 +25,6 @@ class _Stack(NamedTuple):
     master: Tensor
     working: Tensor | None
     middle: Tensor | None
-    fp8: Tensor | None
     flipped: Tensor | None
     scale: Tensor | None
     stride: int  # from one matrix to the next
@@ -52,12 +51,12 @@ def _publish(stack: Stack, w: tl.tensor) -> None:
     rows, columns, offsets, inside = _own_tile(stack)
     if stack.middle is not None:
         w -= tl.load(stack.middle + columns, columns < stack.columns)
-    if stack.working is not None:
+    if stack.scale is None:
         tl.store(stack.working + offsets, w, inside)
-    if stack.scale is not None:
+    else:
         scale = stack.scale + tl.program_id(1) * stack.scale_stride
-        DTYPE: tl.constexpr = stack.fp8.dtype.element_ty
-        tl.store(stack.fp8 + offsets, narrow(w, scale, DTYPE), inside)
+        DTYPE: tl.constexpr = stack.working.dtype.element_ty
+        tl.store(stack.working + offsets, narrow(w, scale, DTYPE), inside)
         flipped = stack.flipped + tl.program_id(1).to(tl.int64) * stack.stride
         tl.store(flipped + columns.to(tl.int64) * stack.rows + rows, narrow_apart(w, scale, DTYPE), inside)
         note_peak(scale, tl.where(inside, w, 0.0))
@@ -68,7 +67,7 @@ def squares_kernel(x: tl.tensor, partials: tl.tensor, size: tl.int64, BLOCK: tl.
     running = tl.zeros((BLOCK,), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
         offsets = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-        values = tl.load(x + offsets, offsets < size, 0.0)
+        values = tl.load(x + offsets, offsets < size, 0.0).to(tl.float32)
         running += values * values
     tl.store(partials + tl.program_id(0), tl.sum(running))
 
@@ -91,7 +90,7 @@ def adamw_kernel(
     w = tl.load(stack.master + offsets, inside)
     factor = tl.load(clipping)
     if factor > 0:
-        g = tl.load(gradient + offsets, inside) * factor
+        g = tl.load(gradient + offsets, inside).to(tl.float32) * factor
         m = BETAS[0] * tl.load(mean + offsets, inside) + (1 - BETAS[0]) * g
         v = BETAS[1] * tl.load(variance + offsets, inside) + (1 - BETAS[1]) * g * g
         count = tl.load(updates).to(tl.float32)
@@ -117,7 +116,7 @@ def nesterov_kernel(
 ) -> None:
     rows, columns, offsets, inside = _own_tile(stack)
     factor = tl.load(clipping)
-    g = tl.load(gradient + offsets, inside) * factor
+    g = tl.load(gradient + offsets, inside).to(tl.float32) * factor
     m = beta * tl.load(momentum + offsets, inside) + g
     if factor > 0:
         tl.store(momentum + offsets, m, inside)
@@ -146,35 +145,23 @@ def descend_kernel(
     _publish(stack, w)
 
 
-@triton.jit
-def publish_kernel(stack: Stack) -> None:
-    _, _, offsets, inside = _own_tile(stack)
-    _publish(stack, tl.load(stack.master + offsets, inside))
-
-
 def norm(context: Context, x: Tensor) -> Tensor:
-    """The length of the flat float32 vector `x`."""
-    block = 4096
-    partials = context.empty(context.resident_grid(triton.cdiv(len(x), block), 8))
+    """The length of the flat vector `x`, in float32."""
+    block = 16384 // x.itemsize
+    partials = context.empty(context.resident_grid(triton.cdiv(len(x), block), 6))  # leaves room for the side stream
     context.launch(squares_kernel, (len(partials),), x, partials, len(x), block, num_warps=8)
     return partials.sum().sqrt()
 
 
 def sweep(
-    context: Context,
-    kernel: object,
-    master: Tensor,
-    working: Tensor | None,
-    middle: Tensor | None,
-    fp8: Fp8 | None,
-    *rest: object,
+    context: Context, kernel: object, master: Tensor, copy: Operand | None, middle: Tensor | None, *rest: object
 ) -> None:
-    """Launches one of the kernels above over a stack. The copies get master - middle."""
+    """Launches one of the kernels above over a stack. The copy gets master - middle."""
     count, rows, columns = master.shape
-    tile_rows, tile_columns, warps = (32, 64, 8) if fp8 else (4, 128, 4)  # the flipped copy needs 32 rows for a sector
-    copy, flipped, scale = (fp8.rows, fp8.flipped, fp8.scale) if fp8 else (None, None, None)
+    working, flipped, scale = (None, None, None) if copy is None else parts(copy)
+    tile_rows, tile_columns, warps = (4, 128, 4) if scale is None else (32, 64, 8)  # 32 flipped rows fill a sector
     stack = _Stack(
-        master, working, middle, copy, flipped, scale, master.stride(0), fp8.scale.stride(0) if fp8 else 0,
+        master, working, middle, flipped, scale, master.stride(0), 0 if scale is None else scale.stride(0),
         tl.constexpr(rows), tl.constexpr(columns), tl.constexpr(tile_rows), tl.constexpr(tile_columns),
     )  # fmt: skip
     grid = (triton.cdiv(rows, tile_rows) * triton.cdiv(columns, tile_columns), count)

@@ -32,7 +32,7 @@ def add_partials_kernel(
     total = tl.sum(running, 0)
     for index in tl.static_range(len(totals)):
         if which == index:
-            before = tl.load(totals[index] + columns, columns < size) if ACCUMULATE else 0.0
+            before = tl.load(totals[index] + columns, columns < size).to(tl.float32) if ACCUMULATE else 0.0
             tl.store(totals[index] + columns, before + total, columns < size)
 
 

@@ -59,6 +59,7 @@ class GPT2:
     ops: Ops
     config: ModelConfig
     weights: Weights
+    before_block: Callable[[int], None] = lambda layer: None  # after this, forward reads that block's weights
 
     @property
     def dropout_places(self) -> int:
@@ -75,7 +76,8 @@ class GPT2:
             return ops.attention(qkv, packing, config.heads, dropout, reader)
 
         stream = Stream(None, ops.embed(tokens, positions, w.tokens, w.positions), None, next(dropouts))
-        for block_weights in w.blocks:
+        for layer, block_weights in enumerate(w.blocks):
+            self.before_block(layer)
             stream, saved = block(ops, config, block_weights, stream, attend, dropouts)
             if tape is not None:
                 tape.append(saved)
@@ -99,13 +101,15 @@ class GPT2:
         """Returns each token's loss, and stores the gradient of scale * their sum in the weights."""
         ops, w = self.ops, self.weights
         tape: list[BlockSaved] = []
+        index = ops.index(tokens, positions)
         x, final_norm = self._forward(tokens, positions, dropouts, tape)
+        ops.context.join()
         losses, d_x = ops.head_loss_backward(x, w.tokens, self.config.vocabulary, targets, scale)
         d_stream = ops.add_norm_backward(None, d_x, final_norm)
         for block_weights in reversed(w.blocks):
             d_stream = block_backward(ops, block_weights, tape.pop(), d_stream)
             ops.context.join_late()  # the gradients of the block above are complete, and its activations can go
         assert isinstance(d_stream.branch, Tensor)  # no product reads it
-        ops.embed_backward(d_stream.branch, tokens, positions, w.tokens, w.positions)
+        ops.embed_backward(d_stream.branch, index, w.tokens, w.positions)
         ops.context.join()
         return losses

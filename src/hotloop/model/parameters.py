@@ -13,6 +13,7 @@ from hotloop.ops.protocol import Affine, Ops, Weight
 from hotloop.runtime.fp8 import FORWARD, Fp8
 
 _ALIGNMENT = 128  # elements; every parameter starts on a cache line, in 8 bits too
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Parameters:
 
     matrix_names = tuple(name for name, shape in _block_shapes(1).items() if len(shape) == 2)
 
-    def __init__(self, config: ModelConfig, ops: Ops, fp8: bool = False) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, fp8: bool = False, one_pass: bool = False) -> None:
+        """With `one_pass`, gradients are never added up over micro-batches, and so can be as narrow as activations."""
         self.config, self.ops = config, ops
         self._shapes = parameter_shapes(config) | {"wte.weight": (config.padded_vocabulary, config.width)}
         self._starts, size = {}, 0
@@ -83,7 +85,7 @@ class Parameters:
         device = ops.context.device
         self.master = torch.zeros(size, dtype=torch.promote_types(ops.dtype, torch.float32), device=device)
         self.working = self.master.to(ops.dtype)  # the same tensor, unless the type is narrower
-        self.gradient = torch.zeros_like(self.master)
+        self.gradient = torch.zeros_like(self.working if one_pass and ops.narrow_gradients else self.master)
         # The head's narrow copies are centred on this row. That shifts all of a token's logits alike, which the softmax
         # ignores. Trained logits lie far from zero (near -100 in released GPT-2), where few bits are coarse.
         self.middle = None if self.working is self.master else self.master.new_zeros(config.width)
@@ -112,17 +114,17 @@ class Parameters:
             (layers, *first.shape), ((self.vectors.start - self.positions.stop) // layers, *first.stride())
         )
 
-    def stack(self, name: str) -> Weight:
-        """The same for every buffer."""
-        master, working, gradient = (self.stacked(flat, name) for flat in (self.master, self.working, self.gradient))
+    def stack(self, name: str, layers: slice = _ALL) -> Weight:
+        """The same for every buffer, and if wanted for only some layers."""
+        master, working, gradient = (self.stacked(x, name)[layers] for x in (self.master, self.working, self.gradient))
         plain = Weight(master, working, gradient, middle=self.middle if name == "wte" else None)
         if not self.scales:
             return plain
-        rows, flipped = (self.stacked(flat, name) for flat in self._fp8)
+        rows, flipped = (self.stacked(flat, name)[layers] for flat in self._fp8)
         table = self.scales.table
         table = table[:1] if name == "wte" else table[1 + self.matrix_names.index(name) :: len(self.matrix_names)]
-        fp8 = Fp8(rows, flipped.view(rows.mT.shape), table[:, WEIGHT])
-        return replace(plain, fp8=fp8, input_scale=table[:, INPUT], gradient_scale=table[:, GRADIENT])
+        fp8 = Fp8(rows, flipped.view(rows.mT.shape), table[layers, WEIGHT])
+        return replace(plain, fp8=fp8, input_scale=table[layers, INPUT], gradient_scale=table[layers, GRADIENT])
 
     def weights(self, accumulate: bool = False, training: bool = True) -> Weights:
         """The views that the model uses. `accumulate` says whether backward adds to the gradients or overwrites them.
@@ -135,9 +137,10 @@ class Parameters:
             return Weight(master, working, gradient, accumulate)
 
         def matrix(plain: Weight, name: str, index: int) -> Weight:
-            stack = self.stack(name)
-            if not (training and stack.fp8) or stack.input_scale is None or stack.gradient_scale is None:
+            if not (training and self.scales):
                 return plain
+            stack = self.stack(name)
+            assert stack.fp8 and stack.input_scale is not None and stack.gradient_scale is not None
             fp8 = Fp8(stack.fp8.rows[index], stack.fp8.flipped[index], stack.fp8.scale[index])
             return replace(
                 plain, fp8=fp8, input_scale=stack.input_scale[index], gradient_scale=stack.gradient_scale[index]
@@ -161,19 +164,24 @@ class Parameters:
             else:
                 depth = 2 * self.config.layers if "c_proj" in name else 1
                 values.normal_(std=0.02 / math.sqrt(depth), generator=generator)
-        self.refresh()
+        self._refresh()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         for name, values in self.named(self.master).items():
             values.copy_(tensors[name])
-        self.refresh()
+        self._refresh()
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Derives the 16-bit copies from the masters. The FP8 copies follow from an update, even a skipped one."""
-        self.working.copy_(self.master)
         if self.middle is not None:
             self.middle.copy_(self.typical_row())
-            self.ops.publish(self.stack("wte"))
+        self.narrow()
+
+    def narrow(self) -> None:
+        """Rewrites only the 16-bit copies. In FP8, updates leave those of the matrices behind."""
+        if self.middle is not None:
+            self.working.copy_(self.master)
+            torch.sub(self.stacked(self.master, "wte"), self.middle, out=self.stacked(self.working, "wte"))
 
     def typical_row(self) -> Tensor:
         """A row near the mean of the token table. Any such row serves as `middle`, so a sample is enough."""

@@ -17,14 +17,13 @@ from hotloop.kernels.attention import launch as attention
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.sums import add_partials
-from hotloop.ops.protocol import Affine, Saved, Stream, StreamGradient, Update, Weight
+from hotloop.ops.protocol import SMALL_BATCH, Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand
 from hotloop.runtime.random import Dropout
 from hotloop.runtime.tuner import Tuner
 
 LOGITS_AT_ONCE = 16384 * 51200
-SMALL_BATCH = 8192  # tokens, up to which a product's last wave of tiles leaves much of the GPU idle
 
 
 def _working(weight: Weight | None) -> Tensor | None:
@@ -33,6 +32,7 @@ def _working(weight: Weight | None) -> Tensor | None:
 
 class FusedOps:
     dtype = torch.bfloat16
+    narrow_gradients = True
     name = "hotloop's kernels"
 
     def __init__(self, context: Context) -> None:
@@ -71,14 +71,17 @@ class FusedOps:
     def embed(self, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight) -> Tensor:
         return embedding.embed(self.context, tokens, positions, token_table.master, position_table.master, self.dtype)
 
-    def embed_backward(
-        self, d_out: Tensor, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight
-    ) -> None:
+    def index(self, tokens: Tensor, positions: Tensor) -> Saved:
+        with self.context.aside():
+            return tokens.sort(stable=True), positions.sort(stable=True)
+
+    def embed_backward(self, d_out: Tensor, index: Saved, token_table: Weight, position_table: Weight) -> None:
+        tokens, positions = index
         with self.context.aside(d_out):
             if not position_table.accumulate:
                 position_table.gradient.zero_()
-            embedding.embed_backward(self.context, d_out, positions, position_table.gradient)
-        embedding.embed_backward(self.context, d_out, tokens, token_table.gradient)
+            embedding.embed_backward(self.context, d_out, positions.values, positions.indices, position_table.gradient)
+        embedding.embed_backward(self.context, d_out, tokens.values, tokens.indices, token_table.gradient)
 
     def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
         normed = self._input_of(reader, *stream.branch.shape)
@@ -118,7 +121,8 @@ class FusedOps:
 
     def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
         shape = (len(x), layer.weight.master.shape[1])
-        out, slope = self._input_of(reader, *shape), self._empty(*shape)
+        out = self._input_of(reader, *shape)
+        slope = self.context.empty(*shape, dtype=out.dtype)  # it lies near 0 to 1, so in FP8 it needs no scale
         epilogue = epilogues.GELU_EXACT if exact else epilogues.GELU_TANH
         matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias), extra=slope)
         return out, (slope, layer)
@@ -175,7 +179,7 @@ class FusedOps:
         return optimizer.norm(self.context, x)
 
     def _sweep(self, kernel: object, weight: Weight, *rest: object) -> None:
-        optimizer.sweep(self.context, kernel, weight.master, weight.working, weight.middle, weight.fp8, *rest)
+        optimizer.sweep(self.context, kernel, weight.master, weight.operand, weight.middle, *rest)
 
     def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
         changing = (update.clipping, update.rate, update.count)
@@ -186,7 +190,7 @@ class FusedOps:
 
     def nesterov(self, weight: Weight, momentum: Tensor, beta: float, update: Update, direction: Tensor) -> None:
         rest = (weight.gradient, momentum, update.clipping, beta, direction, *direction.stride()[:2])
-        optimizer.sweep(self.context, optimizer.nesterov_kernel, weight.master, None, None, None, *rest)
+        optimizer.sweep(self.context, optimizer.nesterov_kernel, weight.master, None, None, *rest)
 
     def descend(self, weight: Weight, direction: Tensor, gain: float, update: Update) -> None:
         rest = (update.clipping, update.rate, gain, update.decay, direction, *direction.stride()[:2])
@@ -199,9 +203,6 @@ class FusedOps:
         out = self._empty(*a.shape)
         matmul(self.context, a, a, out, epilogues.QUADRATIC, coefficients, extra=a)
         return out
-
-    def publish(self, weight: Weight) -> None:
-        self._sweep(optimizer.publish_kernel, weight)
 
 
 def _chunks(tokens: int, vocabulary: int) -> list[slice]:

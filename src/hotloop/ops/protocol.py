@@ -18,6 +18,8 @@ from hotloop.runtime.random import Dropout
 
 Saved = Any
 
+SMALL_BATCH = 8192  # tokens, up to which a product's last wave of tiles leaves much of a GPU idle
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -81,6 +83,7 @@ class Update:
 class Ops(Protocol):
     context: Context
     dtype: torch.dtype
+    narrow_gradients: bool  # whether it gains by storing the gradients of a single pass in `dtype`
     name: str
 
     def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
@@ -91,9 +94,10 @@ class Ops(Protocol):
 
     def embed(self, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight) -> Tensor: ...
 
-    def embed_backward(
-        self, d_out: Tensor, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight
-    ) -> None:
+    def index(self, tokens: Tensor, positions: Tensor) -> Saved:
+        """What `embed_backward` needs to know of the ids. Called early, so that it can be worked out meanwhile."""
+
+    def embed_backward(self, d_out: Tensor, index: Saved, token_table: Weight, position_table: Weight) -> None:
         """Always adds to the token table's gradient, which the head has started."""
 
     def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
@@ -132,7 +136,7 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """The same losses, and the gradient of scale * their sum. One op, because the logits are too large to keep."""
 
-    # The update. Weights are stacks (count, rows, columns), and an op that changes one rewrites its working copies.
+    # The update. Weights are stacks (count, rows, columns), and an op that changes one rewrites its `operand`.
 
     def norm(self, x: Tensor) -> Tensor:
         """The length of a flat vector."""
@@ -150,6 +154,3 @@ class Ops(Protocol):
 
     def quadratic(self, a: Tensor, coefficients: Tensor) -> Tensor:
         """c0 I + c1 A + c2 A @ A for a stack of square matrices, with `coefficients` (count, 3)."""
-
-    def publish(self, weight: Weight) -> None:
-        """Only rewrites the working copies."""

@@ -60,6 +60,7 @@ class TwinOps:
     """Activations are stored in `dtype`. Norms, the loss and the update are computed in the masters' type."""
 
     name = "plain PyTorch"
+    narrow_gradients = False
 
     def __init__(self, context: Context, dtype: torch.dtype) -> None:
         self.context = context
@@ -83,12 +84,13 @@ class TwinOps:
     def embed(self, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight) -> Tensor:
         return (F.embedding(tokens, token_table.master) + F.embedding(positions, position_table.master)).to(self.dtype)
 
-    def embed_backward(
-        self, d_out: Tensor, tokens: Tensor, positions: Tensor, token_table: Weight, position_table: Weight
-    ) -> None:
+    def index(self, tokens: Tensor, positions: Tensor) -> Saved:
+        return tokens, positions
+
+    def embed_backward(self, d_out: Tensor, index: Saved, token_table: Weight, position_table: Weight) -> None:
         if not position_table.accumulate:
             position_table.gradient.zero_()
-        for ids, table in (tokens, token_table), (positions, position_table):
+        for ids, table in zip(index, (token_table, position_table), strict=True):
             rows = d_out.to(table.gradient.dtype)
             if self.context.on_gpu:  # each of these two adds in a fixed order only on its own kind of device
                 table.gradient.index_put_((ids,), rows, accumulate=True)
@@ -201,7 +203,7 @@ class TwinOps:
                 v.mul_(second).addcmul_(g, g, value=1 - second)
                 spread = (v / (1 - second**count)).sqrt_().add_(update.epsilon)
                 w.mul_(1 - rate * update.decay).addcdiv_(m, spread, value=-rate / (1 - first**count))
-        self.publish(weight)
+        self._publish(weight)
 
     def nesterov(self, weight: Weight, momentum: Tensor, beta: float, update: Update, direction: Tensor) -> None:
         gradient = weight.gradient * update.clipping
@@ -214,7 +216,7 @@ class TwinOps:
         if update.clipping > 0:
             rate = float(update.rate)
             weight.master.mul_(1 - rate * update.decay).add_(direction, alpha=-rate * gain)
-        self.publish(weight)
+        self._publish(weight)
 
     def batched_matmul(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         out.copy_(a @ b)
@@ -224,11 +226,11 @@ class TwinOps:
         result: Tensor = c0 * torch.eye(a.shape[1], device=a.device) + c1 * a + c2 * (a @ a)
         return result.to(self.dtype)
 
-    def publish(self, weight: Weight) -> None:
+    def _publish(self, weight: Weight) -> None:
         values = weight.master if weight.middle is None else weight.master - weight.middle
-        if weight.working.dtype != weight.master.dtype:
-            weight.working.copy_(values)
         if weight.fp8:
             fp8 = narrowed(values, weight.fp8.scale, FORWARD)
             weight.fp8.rows.copy_(fp8.rows)
             weight.fp8.flipped.copy_(fp8.flipped)
+        elif weight.working.dtype != weight.master.dtype:
+            weight.working.copy_(values)

@@ -19,6 +19,7 @@ from hotloop.data.batches import validation_batches
 from hotloop.errors import DeviceError, UserError
 from hotloop.model.parameters import Parameters, count_parameters
 from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
+from hotloop.ops.protocol import SMALL_BATCH
 from hotloop.runtime.context import Context
 from hotloop.training.folder import RunFolder, check_usable
 from hotloop.training.memory import micro_batch_rows
@@ -113,10 +114,11 @@ def _build_step(context: Context, dtype: torch.dtype, recipe: Recipe, data: Data
         f"with {rates}AdamW at {recipe.lr:.2g}\n"
         f"Device: {context.facts.name}, {'fp8' if fp8 else 'bf16' if dtype == torch.bfloat16 else 'fp32'}, {ops.name}"
     )
-    parameters = Parameters(model, ops, fp8)
+    parameters = Parameters(model, ops, fp8, one_pass=micro_batch_tokens == recipe.batch_tokens)
     parameters.initialise(recipe.seed)
     optimizer = Optimizer(parameters, recipe.weight_decay, recipe.clip, muon)
-    return Step(optimizer, recipe.batch_tokens, micro_batch_tokens)
+    defer = context.on_gpu and micro_batch_tokens <= SMALL_BATCH
+    return Step(optimizer, recipe.batch_tokens, micro_batch_tokens, defer)
 
 
 @contextmanager
@@ -212,7 +214,7 @@ class _Loop:
         self._watch(number, norm, skipped)
 
     def _validate_and_save(self, number: int, healthy: bool) -> None:
-        context, parameters = self.recipe.model.context, self.step.optimizer.parameters
+        context, parameters = self.recipe.model.context, self.step.parameters()
         if self.data.validation:
             rows = self.step.micro_batch_tokens // context
             loss = self.last["val_loss"] = self.step.evaluate(validation_batches(self.data.validation, context, rows))

@@ -28,7 +28,7 @@ _PARTS = {
     "Attention, backward": ("attention_backward",),
     "Norms, forward": ("add_norm",),
     "Norms, backward": ("add_norm_backward",),
-    "Embeddings": ("embed", "embed_backward"),
+    "Embeddings": ("index", "embed", "embed_backward"),
     "Clipping and update": ("norm", "adamw", "nesterov", "descend"),
     "Muon's products": ("batched_matmul", "quadratic"),
 }
@@ -63,8 +63,10 @@ class _Timed:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         result = getattr(self._ops, name)(*arguments)
-        self._ops.context.join()
-        self.marks.append((_PART_OF[name], _Moment(self._ops.context)))
+        context = self._ops.context
+        if not (context.on_gpu and torch.cuda.current_stream() == context.side_stream):  # the next op waits for those
+            context.join()
+            self.marks.append((_PART_OF[name], _Moment(context)))
         return result
 
     def prepare(self, train: Callable[[], None], score: Callable[[], None]) -> list[Callable[[], None]]:
@@ -117,7 +119,7 @@ def _floors(optimizer: Optimizer, tokens: int, flops: float, product_flops: floa
         (2 * layers + 1) * 2 * one_pass,
         (2 * layers + 1) * 4 * one_pass,
         4 * one_pass,
-        34 * len(p.master) / bandwidth,
+        (26 + 2 * p.gradient.itemsize) * len(p.master) / bandwidth,
         muon * ITERATIONS * 60 * layers * width**3 / flops,
     ]
 

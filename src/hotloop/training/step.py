@@ -4,6 +4,7 @@ A graph replays fixed addresses, so whatever differs between steps is copied int
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import repeat
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from hotloop.data.batches import Batch
 from hotloop.model.gpt2 import GPT2, Dropouts
+from hotloop.model.parameters import Parameters
 from hotloop.model.scales import Scales
 from hotloop.runtime.fp8 import FACTOR
 from hotloop.runtime.random import Dropout
@@ -41,15 +43,20 @@ class Outcome:
 
 
 class Step:
-    """Make and use it inside `with context`. Making it compiles, tunes and captures, and does not train."""
+    """Make and use it inside `with context`. Making it compiles, tunes and captures, and does not train.
 
-    def __init__(self, optimizer: Optimizer, batch_tokens: int, micro_batch_tokens: int) -> None:
+    With `defer`, most of an update runs beside the next step's forward. The bits are the same.
+    """
+
+    def __init__(self, optimizer: Optimizer, batch_tokens: int, micro_batch_tokens: int, defer: bool = False) -> None:
         parameters = optimizer.parameters
         self.optimizer, self.ops, self.config = optimizer, parameters.ops, parameters.config
-        self.micro_batch_tokens = micro_batch_tokens
+        self.micro_batch_tokens, self._defer = micro_batch_tokens, defer and not optimizer.muon
         self._overwriting, self._accumulating = (
             GPT2(self.ops, self.config, parameters.weights(accumulate)) for accumulate in (False, True)
         )
+        if self._defer:
+            self._overwriting = replace(self._overwriting, before_block=optimizer.catch_up)
         self._scoring = GPT2(self.ops, self.config, parameters.weights(training=False))
         self._batch = torch.zeros(3, batch_tokens, dtype=torch.int32, device=self.ops.context.device)
         self._controls = parameters.master.new_zeros(4)  # see `_launch`
@@ -65,14 +72,14 @@ class Step:
 
     def _train(self) -> None:
         # Each loss is divided by the count of the whole step, so the micro-batch does not change the result.
-        scale, *controls = self._controls
+        scale, rate, muon_rate, enabled = self._controls
         states = self.ops.context.reserve(self._overwriting.dropout_places) if self.config.dropout else None
         losses = []
         for first in range(0, self._batch.shape[1], self.micro_batch_tokens):
             tokens, positions, targets = self._batch[:, first : first + self.micro_batch_tokens]
             model = self._accumulating if first else self._overwriting
             losses.append(model.backpropagate(tokens, positions, targets, scale, self._dropouts(states, first)).sum())
-        norm, scales = self.optimizer.update(*controls), self.optimizer.parameters.scales
+        norm, scales = self.optimizer.update(rate, muon_rate, enabled, self._defer), self.optimizer.parameters.scales
         self._figures[:2] = torch.stack([sum(losses[1:], losses[0]) * scale, norm])
         if scales:
             self._figures[2] = scales.overflowed
@@ -95,6 +102,8 @@ class Step:
         """Runs the first batch without updating until FP8's factors settle. Each pass gets a few more of them right."""
         random = self.ops.context.random.clone()
         scales.reset()
+        zero = self._controls.new_zeros(())
+        self.optimizer.update(zero, zero, zero)  # only writes the FP8 copies of the weights
         for _ in range(_MOST_SETTLING_PASSES):
             before = scales.table[..., FACTOR].clone()
             self._launch(batch, 0.0, 0.0, enabled=False)
@@ -109,8 +118,16 @@ class Step:
         self._launch(batch, rate, muon_rate, enabled=True)
         return Outcome(self._figures)
 
+    def parameters(self) -> Parameters:
+        """With every update so far complete."""
+        if self._defer:
+            self.optimizer.finish()
+        return self.optimizer.parameters
+
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss of all targets in `batches`, which have the micro-batch's size."""
+        if (parameters := self.parameters()).scales:
+            parameters.narrow()
         self._summed_loss.zero_()
         count = 0
         for batch in batches:

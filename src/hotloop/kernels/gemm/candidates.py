@@ -43,7 +43,7 @@ class Cublas:
         assert out is not None
         wider: dict[str, Any] = {} if out.dtype == a.dtype else {"out_dtype": out.dtype}
         if call.scales[0] is not None and call.scales[1] is not None:
-            product = context.empty(*out.shape) if epilogue is ACCUMULATE else out
+            product = torch.empty_like(out) if epilogue is ACCUMULATE else out
             torch._scaled_mm(
                 a[0], b[0], call.scales[0][INVERSE], call.scales[1][INVERSE],
                 bias=call.arguments[0] if epilogue is BIAS else None,
@@ -69,7 +69,7 @@ class Kernel:
 
     def run(self, context: Context, call: Call) -> Tensor | None:
         shape, axis = (call.a.shape[1], call.b.shape[2]), call.epilogue.sum_axis
-        if self.parts > 1 and call.out is not None:
+        if self.parts > 1 and call.out is not None and call.out.is_contiguous():
             partials = context.empty(self.parts, *shape)
             self.tiling.launch(context, replace(call, out=partials, epilogue=PLAIN, extra=None), None)
             add_partials(context, partials[None], [call.out], accumulate=call.epilogue is ACCUMULATE)
@@ -89,19 +89,18 @@ def _parts(tiles: int, k: int, facts: Facts) -> int:
 
 @cache
 def candidates(
-    facts: Facts, shape: tuple[int, int, int], fp8: bool, out: torch.dtype | None, epilogue: Epilogue
+    facts: Facts, count: int, shape: tuple[int, int, int], fp8: bool, out: torch.dtype | None, epilogue: Epilogue
 ) -> dict[str, Cublas | Kernel]:
     m, n, k = shape
     found: list[Cublas | Kernel] = [Cublas()] if epilogue in (PLAIN, BIAS, ACCUMULATE) else []
     for tiling in HOPPER_TILINGS if facts.hopper else PORTABLE_TILINGS:
-        # Only weight gradients are split: they alone are small, deep and float32.
         tiles = triton.cdiv(m, tiling.rows) * triton.cdiv(n, tiling.columns)
-        parts = _parts(tiles, k, facts) if out == torch.float32 else 1
+        parts = _parts(tiles, k, facts) if count == 1 and epilogue in (PLAIN, ACCUMULATE) else 1
         too_long = fp8 and facts.hopper and k > parts * LONGEST_FP8_SUM and bool(found) and isinstance(found[0], Cublas)
         if isinstance(tiling, Portable):
             fits = tiling.shared_memory <= facts.shared_memory
         else:  # whole float32 tiles to add to would leave no room for stages
-            fits = epilogue is not ACCUMULATE or parts > 1
+            fits = epilogue is not ACCUMULATE or out != torch.float32 or parts > 1
         if fits and not too_long:
             found.append(Kernel(tiling, parts))
     return {str(candidate): candidate for candidate in found}

@@ -4,9 +4,9 @@ An epilogue is an elementwise function, passed to whichever kernel computes the 
 
     function(product, extra, at, arguments) -> (result, second result)
 
-`product` is a float32 tile, and `at` says where: (matrix in the stack, rows (R, 1), columns (1, C), m, n). `extra` is
-the same tile of another matrix, for epilogues that read one. Beside each function stands the same in PyTorch, against
-which the tuner checks every candidate.
+`product` is a float32 tile, and `at` says where: (matrix in the stack, rows (R, 1), columns (1, C), m, n, the first
+column). `extra` is the same tile of another matrix, for epilogues that read one. Beside each function stands the same
+in PyTorch, against which the tuner checks every candidate.
 """
 
 import math
@@ -37,7 +37,7 @@ class Epilogue:
     twin: Callable[..., tuple[Tensor, ...]]  # (some rows of the products, the same of extra, their indices, *arguments)
     extra: Literal["read", "written"] | None = None  # what happens to a second matrix of the result's shape
     sum_axis: int | None = None  # partial sums of the result along this axis are returned too
-    shifted: bool = False  # the first argument has a number for each row, which the kernel subtracts from the product
+    shifted: bool = False  # the function gets (product - the first argument's number for the row) * LOG2_E
 
 
 @triton.jit
@@ -141,7 +141,9 @@ TIMES_SLOPE = Epilogue("slope", _times_slope, lambda product, extra, rows: (prod
 def _odds(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     """exp(logit - the row's shift). Zero in the vocabulary's padding, and zero or a given value at the target."""
     _, targets, vocabulary, at_targets = arguments
-    odds = tl.where(at[2] < vocabulary, tl.exp2(product * LOG2_E), 0.0)
+    odds = tl.exp2(product)
+    if at[5] + product.shape[1] > vocabulary:
+        odds = tl.where(at[2] < vocabulary, odds, 0.0)
     return tl.where(
         at[2] == _by_row(targets, at), 0.0 if at_targets is None else _by_row(at_targets, at), odds
     ), product

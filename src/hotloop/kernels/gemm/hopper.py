@@ -2,10 +2,11 @@
 
 A program is persistent and has three roles. One warp only loads, filling a ring of stages through the copy engine.
 Each stage has two barriers: `loaded` flips when its bytes have arrived, and `free` when its readers are done. Two
-groups of four warps multiply, in one of two arrangements:
+groups of warps multiply, in one of two arrangements:
 
 - In turns: each group has a 128 x 128 tile of its own, and runs its epilogue while the other has the tensor cores.
-  Small tiles share the work out evenly, but need more from L2 than it can always give.
+  Small tiles share the work out evenly, but need more from L2 than it can always give. An epilogue with an
+  extra matrix outlasts the products, so then a group has eight warps to share it, and not four.
 - Together: the groups take the two halves of a 128 x 256 tile, and share the right operand. Neither is free while the
   other multiplies, so a finished tile is packed to 16 bits, kept in registers, and leaves during the next one's steps.
 """
@@ -26,7 +27,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.gemm.call import Call
 from hotloop.kernels.gemm.outlet import await_extra, fetch_extra, leave, staging_for
-from hotloop.kernels.gemm.schedule import Work, lay_out, pieces, place, row_shifts, unscaling
+from hotloop.kernels.gemm.schedule import Work, lay_out, pieces, place, product_unit, row_shifts
 from hotloop.kernels.gluon import (
     Descriptor,
     Shared,
@@ -124,7 +125,7 @@ def _tile_by_tile(
     IN_TURNS: gl.constexpr = tile.shape[0] == FORM.rows
     APART: gl.constexpr = 2 if IN_TURNS else 1
     PIECES: gl.constexpr = FORM.columns // FORM.piece
-    unscale, programs, turns = unscaling(targets[4]), gl.num_programs(0), ring[4]
+    unscale, programs, turns = product_unit(targets[4], FORM), gl.num_programs(0), ring[4]
     for lap in range(GROUP % APART, gl.cdiv(work.tiles - gl.program_id(0), programs), APART):
         matrix, top, left, _, _ = place(work, gl.program_id(0) + lap * programs, FORM)
         at, phase = (matrix, top + GROUP * (FORM.rows - tile.shape[0]), left), lap // APART & 1
@@ -178,7 +179,7 @@ def _overlapped(
 ) -> gl.tensor:
     """Each tile leaves during the next one's steps. The first lap has no epilogue, and the last no steps."""
     PIECES: gl.constexpr = FORM.columns // FORM.piece
-    unscale, programs = unscaling(targets[4]), gl.num_programs(0)
+    unscale, programs = product_unit(targets[4], FORM), gl.num_programs(0)
     laps = gl.cdiv(work.tiles - gl.program_id(0), programs)
     held, held_at = _packed(tile, FORM), (0 * laps, 0 * laps, 0 * laps)
     for lap in range(laps + 1):
@@ -219,8 +220,8 @@ def _multiply(
 ) -> None:
     ROWS: gl.constexpr = FORM.rows * ring[1].shape[0] // ring[0].shape[0]
     COLUMNS: gl.constexpr = FORM.columns
-    tile = gl.zeros((ROWS, COLUMNS), gl.float32, product_layout(COLUMNS, ring[0].dtype))
-    peaks = gl.zeros((ROWS,), gl.float32, gl.SliceLayout(1, product_layout(FORM.piece, ring[0].dtype)))
+    tile = gl.zeros((ROWS, COLUMNS), gl.float32, product_layout(COLUMNS, ring[0].dtype, gl.num_warps()))
+    peaks = gl.zeros((ROWS,), gl.float32, gl.SliceLayout(1, product_layout(FORM.piece, ring[0].dtype, gl.num_warps())))
     peaks = LOOP(tile, peaks, targets, staging, ring, work, EPILOGUE, FORM, GROUP)
     drain()
     note_peak(targets[4][2], peaks)
@@ -253,8 +254,8 @@ def hopper_gemm_kernel(
             (_multiply, ((out, flipped, extra, sums, scales, arguments), two, ring, work, EPILOGUE, FORM, LOOP, 1)),
             (_load, (a, b, ring, work, FORM)),
         ],
-        worker_num_warps=[4, 1],
-        worker_num_regs=[240, 24],  # the loader gives its registers to the others
+        worker_num_warps=[gl.num_warps(), 1],
+        worker_num_regs=[240 if gl.num_warps() == 4 else 112, 24],  # the loader gives its registers to the others
     )  # fmt: skip
     retire((loaded, free, turns, one[3], two[3]))
 
@@ -287,9 +288,10 @@ class Hopper:
         sizes = (0 if x is None else x.itemsize for x in (call.out, call.flipped, call.extra))
         staging = 2 * self.own_rows * piece * sum(count * size for count, size in zip(slots, sizes, strict=True))
         stages = (context.facts.shared_memory - staging - 1024) // (depth_bytes * (self.rows + self.columns))
+        warps = 8 if call.extra is not None and not self.together else 4
         context.launch(
             hopper_gemm_kernel, (context.resident_grid(work.tiles),),
             *matrices, sums, call.scales, call.arguments, work, call.epilogue.function, form,
             _overlapped if self.together and not wide else _tile_by_tile, self.rows // self.own_rows, stages, slots,
-            num_warps=4, maxnreg=168,
+            num_warps=warps, maxnreg=168 if warps == 4 else 96,
         )  # fmt: skip

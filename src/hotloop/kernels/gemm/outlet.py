@@ -60,9 +60,10 @@ def leave(
     columns = start + gl.arange(0, PIECE, gl.SliceLayout(0, layout))
     given = buffer(staging[2], INDEX % staging[2].shape[0]).load(layout) if FORM.extra == "read" else None
     piece = gl.convert_layout(piece, layout, assert_trivial=True)
-    result, second = EPILOGUE(piece, given, (matrix, rows[:, None], columns[None, :], work.m, work.n), arguments)
-    row_sums = gl.sum(result, 1) if INDEX == 0 else running[0] + gl.sum(result, 1)
-    peaks = gl.maximum(running[1], gl.max(gl.abs(result), 1))  # the compiler drops whichever of the two goes unused
+    where = (matrix, rows[:, None], columns[None, :], work.m, work.n, start)
+    result, second = EPILOGUE(piece, given, where, arguments)
+    row_sums = gl.sum(result, 1) if INDEX == 0 else running[0] + gl.sum(result, 1)  # dropped if unused
+    peaks = running[1] if scales[2] is None else gl.maximum(running[1], gl.max(gl.abs(result), 1))
 
     if out is not None:
         leaving = ((out, staging[0], (matrix, top, start), narrow(result, scales[2], out.dtype)),)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.gemm.call import Call
-from hotloop.kernels.gemm.schedule import Work, lay_out, pieces, place, row_shifts, unscaling
+from hotloop.kernels.gemm.schedule import Work, lay_out, pieces, place, product_unit, row_shifts
 from hotloop.kernels.tiles import Tiles, load_tile, store_result, store_tile, tiles
 from hotloop.runtime.context import Context
 
@@ -41,7 +41,7 @@ def gemm_kernel(
     ROWS: tl.constexpr = FORM.rows
     COLUMNS: tl.constexpr = FORM.columns
     PIECE: tl.constexpr = FORM.piece
-    unscale, peaks = unscaling(scales), tl.zeros((ROWS,), tl.float32)
+    unscale, peaks = product_unit(scales, FORM), tl.zeros((ROWS,), tl.float32)
     # The epilogue counts tiles by itself. Sharing the loop's counter would tie it to the loads that run ahead of it.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), work.tiles, tl.num_programs(0), flatten=FLATTEN):
@@ -61,7 +61,7 @@ def gemm_kernel(
             start = left + index * PIECE
             columns = start + tl.arange(0, PIECE)[None, :]
             given = load_tile(extra, matrix, top, start) if FORM.extra == "read" else None
-            result, second = EPILOGUE(cut[index], given, (matrix, rows, columns, work.m, work.n), arguments)
+            result, second = EPILOGUE(cut[index], given, (matrix, rows, columns, work.m, work.n, start), arguments)
             if out is not None:
                 store_result(out, flipped, scales[2], matrix, top, start, result)
             if FORM.extra == "written":

@@ -12,7 +12,7 @@ from hotloop.kernels.gemm.candidates import Cublas, Kernel, candidates
 from hotloop.kernels.gemm.epilogues import ACCUMULATE, Epilogue
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
-from hotloop.runtime.fp8 import PEAK
+from hotloop.runtime.fp8 import FORWARD, PEAK
 from hotloop.runtime.tuner import Trial
 
 _FACTOR = 4  # of the FP8 scratch matrices
@@ -56,7 +56,7 @@ class Product:
         return self.dtypes[0].itemsize == 1
 
     def candidates(self, facts: Facts) -> dict[str, Cublas | Kernel]:
-        return candidates(facts, self.shape, self.fp8, self.dtypes[2], self.epilogue)
+        return candidates(facts, self.count, self.shape, self.fp8, self.dtypes[2], self.epilogue)
 
     def _scratch(self, context: Context) -> Call:
         (m, n, k), (a_type, b_type, out_type) = self.shape, self.dtypes
@@ -83,14 +83,12 @@ class Product:
         a, b = operand(m, k, a_type, self.transposed[0]), operand(k, n, b_type, self.transposed[1])
         out = None if out_type is None else context.empty(self.count, m, n, dtype=out_type)
         flipped = None if scale(out_type) is None or out is None else context.empty(self.count, n, m, dtype=out.dtype)
-        extra = (
-            noise((self.count, m, n), torch.bfloat16)
-            if self.epilogue.extra and self.epilogue is not ACCUMULATE
-            else None
-        )
+        extra = out if self.epilogue is ACCUMULATE else None
+        if self.epilogue.extra and extra is None:
+            extra = noise((self.count, m, n), torch.bfloat16 if flipped is None else FORWARD)
         arguments = tuple(noise(x.shape, x.dtype, 0.25) if isinstance(x, Blank) else x for x in self.arguments)
         scales = (scale(a_type), scale(b_type), scale(out_type))
-        return Call(a, b, out, self.epilogue, arguments, out if self.epilogue is ACCUMULATE else extra, flipped, scales)
+        return Call(a, b, out, self.epilogue, arguments, extra, flipped, scales)
 
     def trial(self, context: Context) -> Trial:
         call, m = self._scratch(context), self.shape[0]

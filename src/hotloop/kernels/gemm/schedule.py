@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hotloop.kernels.fp8 import true_unit
 from hotloop.kernels.gemm.call import Call
+from hotloop.kernels.gemm.epilogues import LOG2_E
 
 Work: TypeAlias = tl.tuple  # a `_Work`, inside a kernel
 
@@ -70,8 +71,14 @@ def unscaling(scales: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def product_unit(scales: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    """What a kernel multiplies its product by, before it subtracts the `row_shifts`."""
+    return unscaling(scales) * (LOG2_E if FORM.shifted else 1.0)
+
+
+@triton.jit
 def row_shifts(arguments: tl.tuple, rows: tl.tensor, work: Work, FORM: tl.constexpr) -> tl.tensor:
-    return tl.load(arguments[0] + rows, rows < work.m, 0.0) if FORM.shifted else 0.0
+    return tl.load(arguments[0] + rows, rows < work.m, 0.0) * LOG2_E if FORM.shifted else 0.0
 
 
 def lay_out(
