@@ -17,8 +17,8 @@ from benchmarks.measure import Contender, machine
 
 RUNS = {
     "baseline": ("compiled", {"optimizer": "adamw", "lr": 6e-4, "steps": 1200}),
-    "muon": ("hotloop", {"steps": 600}),
-    "muon-fp8": ("hotloop", {"steps": 600, "precision": "fp8"}),
+    "muon": ("hotloop", {"steps": 560}),
+    "muon-fp8": ("hotloop", {"steps": 560, "precision": "fp8"}),
 } | {
     f"{precision}-seed-{seed}": ("hotloop", {"steps": 720, "precision": precision, "seed": seed})
     for seed in (0, 1)

@@ -28,8 +28,11 @@ class Measurement:
 
     @property
     def tokens_per_second(self) -> float:
-        """Over the last two thirds of the run, by when the GPU has settled at its power limit."""
-        first, last = self.metrics[len(self.metrics) // 3], self.metrics[-1]
+        """Over the last two thirds of the run, by when the GPU has settled at its power limit.
+
+        The last step is left out. A host that waits for room in the launch queue sees each step late, but not that one.
+        """
+        first, last = self.metrics[len(self.metrics) // 3], self.metrics[-2]
         return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
 
     @property

@@ -61,7 +61,7 @@ class Model:
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         try:
-            with self._lock, self._context, torch.inference_mode():
+            with self._lock, self._context, torch.inference_mode(False), torch.no_grad():  # the tuner needs autograd
                 yield
         except torch.OutOfMemoryError as error:
             raise UserError("The GPU ran out of memory. Lower --slots, or use a smaller model.") from error

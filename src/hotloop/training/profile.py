@@ -56,7 +56,8 @@ class _Timed:
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
-        self.marks: list[tuple[str, _Moment]] = []
+        self._marking: list[tuple[str, _Moment]] = []
+        self.marks: list[tuple[str, _Moment]] = []  # of a whole step, without ops that are called outside it
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, name) if name in _PART_OF else getattr(self._ops, name)
@@ -66,13 +67,14 @@ class _Timed:
         context = self._ops.context
         if not (context.on_gpu and torch.cuda.current_stream() == context.side_stream):  # the next op waits for those
             context.join()
-            self.marks.append((_PART_OF[name], _Moment(context)))
+            self._marking.append((_PART_OF[name], _Moment(context)))
         return result
 
     def prepare(self, train: Callable[[], None], score: Callable[[], None]) -> list[Callable[[], None]]:
         def marked() -> None:
-            self.marks = [("", _Moment(self._ops.context))]
+            self._marking = [("", _Moment(self._ops.context))]
             train()
+            self.marks = list(self._marking)
 
         return [*self._ops.prepare(marked), score]
 

@@ -84,6 +84,10 @@ def _usual_rate(model: ModelConfig, muon: bool) -> float:
     return (3e-3 if muon else 6e-4) * 768 / max(model.width, 768 if muon else 256)
 
 
+def _usual_muon_rate(model: ModelConfig) -> float:
+    return 0.02 * 768 / max(model.width, 768)
+
+
 def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
     per_epoch = windows_per_epoch(training, model.context)
     usual_windows = min(8 * per_epoch, -(-20 * count_parameters(model) // model.context))
@@ -106,7 +110,7 @@ def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
         rows,
         windows,
         lr=_usual_rate(model, muon) if options.lr is None else options.lr,
-        muon_lr=(0.01 if options.muon_lr is None else options.muon_lr) if muon else None,
+        muon_lr=(_usual_muon_rate(model) if options.muon_lr is None else options.muon_lr) if muon else None,
         warmup_steps=min(-(-steps // 20), 700) if options.warmup_steps is None else options.warmup_steps,
         weight_decay=options.weight_decay,
         clip=options.clip,
