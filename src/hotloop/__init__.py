@@ -1,4 +1,4 @@
-"""Train GPT-2 on GPU kernels written in Python."""
+"""Train, evaluate and serve GPT-2 on GPU kernels written in Python."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
