@@ -1,6 +1,7 @@
 """The `hotloop` command. Results go to standard output; progress, notes and errors to standard error."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -23,8 +24,11 @@ class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         """Refuses what it does not know, so that the message points to the help of the command, not the program."""
         known, unknown = super().parse_known_args(*arguments, **options)
-        if unknown and "prompts" in known and not any(word.startswith("-") for word in unknown):
-            known.prompts, unknown = [*known.prompts, *unknown], []  # argparse takes them only before any option
+        if unknown and "prompts" in known:  # argparse takes them only before any option
+            rest = argparse.ArgumentParser(add_help=False)
+            rest.add_argument("prompts", nargs="*")
+            later, unknown = rest.parse_known_args(unknown)
+            known.prompts = [*known.prompts, *later.prompts]
         if unknown:
             self.error(f"unrecognized arguments: {' '.join(unknown)}")
         return known, unknown
@@ -94,6 +98,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log, handler = logging.getLogger("hotloop"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         given = vars(_parser().parse_args(arguments))
         RUN[given.pop("command")](**given)

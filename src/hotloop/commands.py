@@ -26,12 +26,21 @@ def _train(**arguments: Any) -> None:
     print(hotloop.train(**arguments))
 
 
+def _lines(file: str) -> list[str]:
+    """Those that are not blank. `-` is standard input."""
+    if file != "-":
+        return list(filter(str.strip, read_lines(Path(file).expanduser())))
+    try:
+        return list(filter(str.strip, (line.decode("utf-8-sig") for line in sys.stdin.buffer.read().splitlines())))
+    except UnicodeDecodeError as error:
+        raise UserError("Standard input is not UTF-8 text. Convert it to UTF-8.") from error
+
+
 def _prompts(given: list[str], file: str | None) -> list[str]:
     if given == ["-"] or not (given or file or sys.stdin.isatty()):
-        given, file = [], "-"
+        given = _lines("-")
     if file:
-        path = Path("/dev/stdin" if file == "-" else file).expanduser()
-        given = given + [line for line in read_lines(path) if line.strip()]
+        given = given + _lines(file)
     if not given:
         raise UserError("There is no prompt. Give some after MODEL, or a line each in --file or on standard input.")
     return given

@@ -22,6 +22,7 @@ log = logging.getLogger("hotloop")
 
 # The keys of config.json, with transformers' defaults, in the order of `ModelConfig`.
 _SHAPE = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "vocab_size": 50257}
+_MOST_PADDING = 1024  # rows that a token table may have beyond its tokenizer's, for alignment
 # Options that change the maths, and the values that hotloop computes.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "model_type": ("gpt2",),
@@ -72,8 +73,11 @@ class Source:
         fields = self._json(self._need("config.json"))
         shape = _SHAPE | {key: fields[key] for key in _SHAPE if key in fields}
         epsilon = fields.get("layer_norm_epsilon", 1e-5)
-        if not all(type(size) is int and size > 0 for size in shape.values()) or type(epsilon) not in (int, float):
-            raise UserError(f"{self.name}: config.json holds a size that is not a positive number. Mend it.")
+        for key, size in shape.items():
+            if type(size) is not int or size < 1:
+                raise UserError(f"{self.name}: {key} is not a positive whole number. Mend it in config.json.")
+        if type(epsilon) not in (int, float) or not epsilon > 0:
+            raise UserError(f"{self.name}: layer_norm_epsilon is not a positive number. Mend it in config.json.")
         for key, values in (_SUPPORTED | {"n_inner": (None, 4 * shape["n_embd"])}).items():
             if fields.get(key, values[0]) not in values:
                 raise UserError(
@@ -81,22 +85,36 @@ class Source:
                     f"{' or '.join(map(json.dumps, values))}. Use transformers for this model."
                 )
         layers, heads, width, context, vocabulary = shape.values()
+        if width % heads:
+            raise UserError(f"{self.name}: n_embd is not a multiple of n_head. Mend them in config.json.")
         exact = fields.get("activation_function") == "gelu"
         return ModelConfig(layers, heads, width, context, vocabulary, exact, epsilon=epsilon)
 
+    def _weight_files(self) -> list[Path]:
+        """`save_pretrained` splits a large model into shards, and lists them in an index."""
+        if self._find(WEIGHTS) or not (index := self._find(f"{WEIGHTS}.index.json")):
+            return [self._need(WEIGHTS)]
+        shards = self._json(index).get("weight_map")
+        if not (isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())):
+            raise UserError(f"{index} does not list the files of weights. Restore it from the model's origin.")
+        return [self._need(file) for file in dict.fromkeys(shards.values())]
+
     def tensors(self, config: ModelConfig) -> dict[str, Tensor]:
-        """Mapped from the file, under the names of `parameter_shapes`."""
-        path = self._need(WEIGHTS)
-        try:
-            with reading(path):
-                found = {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
+        """Mapped from the files, under the names of `parameter_shapes`."""
+        found: dict[str, Tensor] = {}
+        for path in self._weight_files():
+            try:
+                with reading(path):
+                    found |= {name.removeprefix("transformer."): tensor for name, tensor in load_file(path).items()}
+            except SafetensorError as error:
+                raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
         if f"h.{config.layers}.ln_1.weight" in found:
-            raise UserError(f"{path} has more layers than config.json says. Use the two files of one model.")
+            raise UserError(f"{self.name} has more layers than its config.json says. Use the files of one model.")
         for name, shape in parameter_shapes(config).items():
             if name not in found or found[name].shape != shape:
-                raise UserError(f"{path} has no {name} of shape {shape}, as config.json asks. Use those of one model.")
+                raise UserError(
+                    f"{self.name} has no {name} of shape {shape}, as its config.json asks. Use the files of one model."
+                )
         return found
 
     def tokenizer(self, config: ModelConfig, instead: str | None = None) -> Tokenizer:
@@ -109,6 +127,11 @@ class Source:
             raise UserError(
                 f"The tokenizer has {tokenizer.size:,} tokens, but {self.name} only {config.vocabulary:,}. "
                 "Name the one that it was trained with, with --tokenizer."
+            )
+        if tokenizer.size + _MOST_PADDING < config.vocabulary:
+            log.warning(
+                f"The tokenizer has only {tokenizer.size:,} tokens, and {self.name} has {config.vocabulary:,}. "
+                "If it was trained with another, name that one with --tokenizer."
             )
         return tokenizer
 

@@ -9,7 +9,7 @@ _SHORT_NAMES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/disti
 
 
 class AbsentFileError(UserError):
-    """The hub answered, and has no such file."""
+    """The hub has answered that it has no such file."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -23,7 +23,7 @@ def fetch(repository: str, file: str) -> Path:
     repository = _SHORT_NAMES.get(repository, repository)
     try:
         path = hub.try_to_load_from_cache(repository, file)
-        if not isinstance(path, str):
+        if path is None:
             # With no network the download retries for a long time. This request fails at once.
             hub.get_hf_file_metadata(hub.hf_hub_url(repository, file), timeout=10)
             path = hub.hf_hub_download(repository, file)
@@ -33,4 +33,6 @@ def fetch(repository: str, file: str) -> Path:
             f"Cannot fetch {file} of '{repository}' from Hugging Face ({type(error).__name__}): "
             "check the name and the network."
         ) from error
+    if not isinstance(path, str):  # the cache remembers that too
+        raise AbsentFileError(f"'{repository}' has no {file} on Hugging Face: check the name.")
     return Path(path)

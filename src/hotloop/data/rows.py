@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,22 @@ class Row:
     def field(self, name: str, kind: Any) -> Any:
         if not isinstance(self.fields.get(name), kind):
             found = ", ".join(self.fields) or "nothing"
-            raise UserError(
-                f"{self.place}: '{name}' is missing or of the wrong kind; the row has {found}. Check --task."
-            )
+            raise UserError(f"'{name}' is missing or of the wrong kind; the row has {found}. Check --task.")
         return self.fields[name]
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts the row's place before any UserError."""
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{self.place}: {error}") from error
 
 
 def read_rows(files: Sequence[Path]) -> Iterator[Row]:
     """Blank lines are passed over. A file without any row is an error."""
+    if not files:
+        raise UserError("No data was given. Name a file of JSON Lines.")
     for file in files:
         row = None
         for number, line in enumerate(read_lines(file), 1):

@@ -50,6 +50,8 @@ def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence
     stride = options.stride or context
     if stride > context:
         raise UserError(f"--stride {stride} would skip tokens between windows of {context:,}. Lower it.")
+    if rows := next((file for file in data if file.suffix.lower() == ".jsonl"), None):
+        raise UserError(f"{rows} holds rows. Add --task lambada or hellaswag, or give plain text for perplexity.")
     corpus = load_corpus(find_files(data), tokenizer)
     if len(corpus) < 2:
         raise UserError(f"The data needs at least 2 tokens, one to read and one to predict, but has {len(corpus)}.")
@@ -75,10 +77,11 @@ def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence
 def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
     passages = []
     for row in islice(read_rows(data), options.limit):
-        before, space, word = row.field("text", str).rpartition(" ")
-        if not (before and word):
-            raise UserError(f"{row.place}: the text needs a last word, after a space. Mend or remove that line.")
-        passages.append(continuation(tokenizer, tokenizer.encode(before), space + word, context))
+        with row.blamed():
+            before, space, word = row.field("text", str).rpartition(" ")
+            if not (word and (ids := tokenizer.encode(before))):
+                raise UserError("the text must end with a word, after a space. Mend or remove that line.")
+            passages.append(continuation(tokenizer, ids, space + word, context))
     scored = list(zip(passages, score(passages, len(passages), 1), strict=True))
     correct = sum(scores.top_ids[:, 0].tolist() == passage.ids[-passage.scored :] for passage, scores in scored)
     return {
@@ -94,15 +97,14 @@ def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Pa
 def _hellaswag(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
     passages, examples = [], []
     for row in islice(read_rows(data), options.limit):
-        before, endings, label = row.field("ctx", str), row.field("endings", list), row.field("label", int | str)
-        if not (before and endings and all(isinstance(ending, str) for ending in endings)):
-            raise UserError(
-                f"{row.place}: 'ctx' must be text, and 'endings' a list of texts. Mend or remove that line."
-            )
-        if str(label) not in map(str, range(len(endings))):
-            raise UserError(f"{row.place}: the label {label!r} names no ending. The test split has none: use val.")
-        ids = tokenizer.encode(before)
-        passages += [continuation(tokenizer, ids, f" {ending}", context) for ending in endings]
+        with row.blamed():
+            ids, endings = tokenizer.encode(row.field("ctx", str)), row.field("endings", list)
+            if not (ids and endings and all(isinstance(ending, str) for ending in endings)):
+                raise UserError("'ctx' must be text, and 'endings' a list of texts. Mend or remove that line.")
+            label = str(row.fields.get("label", "")).removesuffix(".0")  # as pandas may write it
+            if label not in map(str, range(len(endings))):
+                raise UserError(f"the label {label!r} names no ending. The test split has none: use val.")
+            passages += [continuation(tokenizer, ids, f" {ending}", context) for ending in endings]
         examples.append((len(endings), int(label)))
     scores = iter(score(passages, len(passages)))
     choices = [([each.logprobs for each in islice(scores, count)], label) for count, label in examples]

@@ -173,9 +173,17 @@ class Model:
     def pieces(self, prompts: Sequence[Prompt], sampling: Sampling) -> Iterator[tuple[int, Piece]]:
         """Each piece as it is made, with its prompt's index. Bad prompts are refused at once."""
         if not isinstance(prompts, list | tuple):
-            raise UserError(f"Give a prompt or a list of them, not {type(prompts).__name__}.")
+            raise UserError(f"Prompts must be in a list, not {type(prompts).__name__}.")
+        if prompts and isinstance(prompts[0], int):
+            raise UserError("Each prompt of token ids is a list of its own, as in [[1, 2]].")
+        checked = []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                checked.append(self.ids(prompt))
+            except UserError as error:
+                raise UserError(f"Prompt {number:,}: {error}" if len(prompts) > 1 else str(error)) from error
         made: deque[tuple[int, Piece]] = deque()
-        return self._drive(self.requests(map(self.ids, prompts), sampling, lambda *each: made.append(each)), made)
+        return self._drive(self.requests(checked, sampling, lambda *each: made.append(each)), made)
 
     def _drive(self, requests: list[Request], made: deque[tuple[int, Piece]]) -> Iterator[tuple[int, Piece]]:
         try:
