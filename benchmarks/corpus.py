@@ -23,6 +23,8 @@ def write_corpus(folder: Path, megabytes: float = 112) -> tuple[Path, Path]:
             text = path.read_text(encoding="utf-8", errors="ignore").replace("\0", "")
             size += 0 if text in texts else len(text)  # a copy could stand on both sides of the split
             texts[text] = None
+    if size < megabytes * 1e6:
+        raise SystemExit(f"{root} has only {size / 1e6:.0f} MB of source, not {megabytes}. Install JAX and SciPy too.")
     folder.mkdir(parents=True, exist_ok=True)
     training, validation = folder / "train.txt", folder / "val.txt"
     for target, held_out in (training, False), (validation, True):

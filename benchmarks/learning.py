@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.corpus import write_corpus
-from benchmarks.measure import Contender, machine
+from benchmarks.measure import Contender, Measurement, machine
 
 RUNS = {
     "baseline": ("compiled", {"optimizer": "adamw", "lr": 6e-4, "steps": 1200}),
@@ -24,7 +24,7 @@ RUNS = {
     for seed in (0, 1)
     for precision in ("bf16", "fp8")
 }
-PROSE_RUNS = {"prose-adamw": {"optimizer": "adamw", "steps": 840}, "prose-muon": {"steps": 600}}
+PROSE_RUNS = {"prose-adamw": {"optimizer": "adamw", "steps": 840}, "prose-muon": {"optimizer": "muon", "steps": 600}}
 
 
 def main() -> None:
@@ -43,6 +43,10 @@ def main() -> None:
         result = Contender(system, data, {"size": "124m", "tokenizer": arguments.tokenizer} | options).measure()
         speed = f"{options['steps']:7}{result.tokens_per_second:10.0f}{result.seconds:9.1f}"
         print(f"{name:<14}{speed}{result.val_loss:10.4f}{result.skipped:9}", flush=True)
+        if name.startswith("muon") and (baseline := results["runs"].get("baseline")):
+            goal = Measurement(baseline, gib=0)
+            reached = f"reached {goal.seconds / result.seconds:.2f} times sooner"
+            print(f"    The baseline's loss was {reached if result.val_loss <= goal.val_loss else 'NOT reached'}.")
         results["runs"][name] = result.metrics
         arguments.json.write_text(json.dumps(results))
 

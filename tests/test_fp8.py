@@ -1,6 +1,7 @@
 """FP8 training as a whole: emulated by the twin, and on the kernels where there is a GPU for them."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -88,18 +89,18 @@ def test_runs_with_muon_and_micro_batches_learn_and_repeat_bit_for_bit(ops):
     assert_same_bits(first.weights(), second.weights())
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_deferred_updates_give_the_same_bits(ops, fp8):
+@pytest.mark.parametrize(("fp8", "micro_rows"), [(False, 4), (True, 2)])
+def test_deferred_updates_give_the_same_bits(ops, fp8, micro_rows):
     """One of the steps is followed by evaluation, which needs its update complete, and one is skipped."""
 
     def history(defer):
-        trainer, figures = Trainer(ops, CONFIG, 4, micro_rows=2, fp8=fp8, defer=defer), []
+        trainer, figures = Trainer(ops, replace(CONFIG, layers=4), 4, micro_rows, fp8=fp8, defer=defer), []
         entry = trainer.parameters.named(trainer.parameters.master)["wpe.weight"][3, 5]
         for number in range(6):
             entry.fill_(torch.inf if number == 3 else 0)
             figures.append(str(trainer.train(BATCH, 1e-3 * (number + 1))))
             if number == 1:
-                figures.append(trainer.step.evaluate([random_batch(CONFIG, 2)]))
+                figures.append(trainer.step.evaluate([random_batch(CONFIG, micro_rows)]))
         return figures, trainer.weights()
 
     (figures, weights), (expected_figures, expected_weights) = history(True), history(False)

@@ -78,10 +78,11 @@ def test_two_runs_give_the_same_bits(train, optimizer):
     assert first == second
 
 
-def test_graph_and_eager_steps_give_the_same_bits_while_the_rate_rises(first_run, train):
-    metrics, weights = trace(train(graph=False).out)
-    assert len({line["lr"] for line in metrics}) > 2
-    assert (metrics, weights) == trace(first_run.out)
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_graph_and_eager_steps_give_the_same_bits_while_the_rate_rises(train, optimizer):
+    eager, graphed = (trace(train(graph=graph, optimizer=optimizer).out) for graph in (False, True))
+    assert len({line["lr"] for line in eager[0]}) > 2
+    assert eager == graphed
 
 
 def test_preparing_a_step_does_not_train():

@@ -198,3 +198,23 @@ def test_weights_are_written_now_and_then_and_at_the_end(train, out, monkeypatch
     train(steps=8, val_every=2, val=val)
     assert written == steps
     assert saved_step(out) == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "muon"),
+    [
+        ({"batch_tokens": 512}, True),
+        ({"batch_tokens": 32}, False),
+        ({"batch_tokens": 32, "muon_lr": 0.01}, True),
+        ({"batch_tokens": 32, "optimizer": "muon"}, True),
+        ({"batch_tokens": 512, "optimizer": "adamw"}, False),
+    ],
+    ids=str,
+)
+def test_muon_is_the_default_where_it_pays(train, options, muon):
+    assert (train(steps=1, **options).recipe.muon_lr is not None) == muon
+
+
+def test_summary_counts_skipped_steps(train, before_step):
+    before_step(3, lambda step: step.optimizer.parameters.master.fill_(math.nan))
+    assert "3 of the steps were skipped" in str(train(steps=5, val_every=2))

@@ -76,6 +76,14 @@ class Context:
         self._graphs.append(capture(work, self._graphs[0].pool() if self._graphs else None))
         return self._graphs[-1].replay
 
+    def drop_graphs(self) -> None:
+        """Frees the workspace. The graphs made so far cannot be replayed afterwards."""
+        if self._graphs:
+            torch.cuda.synchronize(self.device)
+            while self._graphs:
+                self._graphs.pop().reset()
+            torch.cuda.empty_cache()
+
     def reserve(self, count: int) -> Tensor:
         """Takes `count` Philox offsets, from the current one on, and returns a row [seed, offset] for each.
 

@@ -48,13 +48,15 @@ class Run:
     loss: float  # of the last step
     saved_step: int  # whose weights `out` holds
     val_loss: float | None  # of those weights
+    skipped: int  # steps that made no update
     profile: str | None = None  # the table, if it was asked for
 
     def __str__(self) -> str:
         best = "" if self.val_loss is None else f", which have the best validation loss, {self.val_loss:.4f}"
+        skipped = f" {self.skipped:,} of the steps were skipped." if self.skipped else ""
         return (
             f"Trained {self.steps:,} steps ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
-            f"at {self.tokens / self.seconds:,.0f} tokens/s. The last loss was {self.loss:.4f}.\n"
+            f"at {self.tokens / self.seconds:,.0f} tokens/s. The last loss was {self.loss:.4f}.{skipped}\n"
             f"{self.out} holds the weights of step {self.saved_step:,}{best}."
         ) + (f"\n\n{self.profile}" if self.profile else "")
 
@@ -142,7 +144,7 @@ class _Loop:
         self.began = time.perf_counter()
         self.last: dict[str, Any] = {"tokens": 0}
         self.saved_step, self.best_loss = 0, math.inf
-        self.skipped_in_a_row, self.usual_norm = 0, math.inf
+        self.skipped, self.skipped_in_a_row, self.usual_norm = 0, 0, math.inf
 
     def run(self) -> Run:
         recipe = self.recipe
@@ -165,7 +167,9 @@ class _Loop:
                     self.progress.note(f"Stopped at step {number:,}. {self.folder.path} holds {held}.", logging.WARNING)
                     raise KeyboardInterrupt
         if not self.saved_step:
-            raise UserError("Training diverged before any weights could be saved. Lower --lr, with a new --out.")
+            raise UserError(
+                f"Training diverged before any weights could be saved. Lower {recipe.rate_flags}, with a new --out."
+            )
         val_loss = self.best_loss if self.data.validation else None
         last = self.last
         return Run(
@@ -177,6 +181,7 @@ class _Loop:
             last["loss"],
             self.saved_step,
             val_loss,
+            self.skipped,
         )
 
     def _record(self, number: int, count: int, rate: float, outcome: Outcome, pause: bool) -> None:
@@ -224,8 +229,10 @@ class _Loop:
             self.skipped_in_a_row, self.usual_norm = 0, 0.9 * min(self.usual_norm, _SPIKE * norm) + 0.1 * norm
             return
         self.progress.note(f"step {number}: skipped, because {skipped}", logging.WARNING)
+        self.skipped += 1
         self.skipped_in_a_row += 1
         if self.skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
             raise UserError(
-                f"Training diverged: {self.skipped_in_a_row} steps in a row were skipped. Lower --lr, with a new --out."
+                f"Training diverged: {self.skipped_in_a_row} steps in a row were skipped. "
+                f"Lower {self.recipe.rate_flags}, with a new --out."
             )

@@ -13,14 +13,15 @@ MAX_PASS_TOKENS = 2**21  # well inside what a launch grid can count
 
 
 def _needed(recipe: Recipe, ops: Ops, rows: int) -> int:
-    """Roughly, in bytes: up to 20 a parameter, 16 activations a token, layer and unit of width, and some logits."""
+    """Roughly, in bytes: up to 20 a parameter, 16 activations a token, layer and unit of width, and scratch."""
     model, size = recipe.model, ops.dtype.itemsize
     tokens = rows * model.context
     a_layer = 16 * model.width * size
     if isinstance(ops, TwinOps):
         a_layer += 2 * model.width * size + (10 * model.heads * model.context if model.dropout else 0)
     logits = min(tokens * model.padded_vocabulary * size, 2 * _GIB)
-    return 20 * count_parameters(model) + tokens * (model.layers + 2) * a_layer + logits
+    muon = 0 if recipe.muon_lr is None else 20 * model.layers * model.width**2 * size
+    return 20 * count_parameters(model) + muon + tokens * (model.layers + 2) * a_layer + logits
 
 
 def micro_batch_rows(recipe: Recipe, ops: Ops, micro_batch_tokens: int | None) -> int:

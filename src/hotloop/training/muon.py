@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
+from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import Parameters
 from hotloop.ops.protocol import Update
 
 _BETA = 0.95
-ITERATIONS = 5
+_ITERATIONS = 5
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # Keller Jordan's: steep at zero, at the price of ending only near 1
+
+
+def flops_per_step(config: ModelConfig) -> int:
+    return _ITERATIONS * 60 * config.layers * config.width**3
 
 
 class Muon:
@@ -23,7 +28,7 @@ class Muon:
         wide = rows <= columns  # the Gram matrix is taken on the short side
         gram, spare = x.new_empty(count, min(rows, columns), min(rows, columns)), torch.empty_like(x)
         coefficients = self._polynomial.repeat(count, 1)
-        for iteration in range(ITERATIONS):
+        for iteration in range(_ITERATIONS):
             ops.batched_matmul(*((x, x.mT) if wide else (x.mT, x)), gram)
             if iteration:
                 factor = ops.quadratic(gram, coefficients)

@@ -38,10 +38,12 @@ class Options(DeviceOptions):
     epochs: float | None = option("training", float, "passes over the data, instead of --steps", above=0)
     batch_tokens: int | None = count("training", "tokens in one step; default: 4096 to 524288, by the data's size")
     micro_batch_tokens: int | None = count("training", "tokens in one pass; default: what fits in memory")
-    optimizer: str = option(
-        "training", str, "for the blocks' matrices; default: muon", "muon", choices=("adamw", "muon")
+    optimizer: str | None = option(
+        "training", str, "default: muon, unless a step is too small for it to pay", choices=("adamw", "muon")
     )
-    lr: float | None = option("training", float, "AdamW's peak rate; default: by the width and optimizer", least=0)
+    lr: float | None = option(
+        "training", float, "AdamW's peak rate (with Muon, for embeddings and vectors); default: by the width", least=0
+    )
     muon_lr: float | None = option("training", float, "Muon's peak rate; default: 0.02, less above width 768", least=0)
     warmup_steps: int | None = option("training", int, "default: 5%% of the steps, at most 700", least=0)
     weight_decay: float = option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
@@ -55,7 +57,7 @@ class Options(DeviceOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.muon_lr is not None and self.optimizer != "muon":
+        if self.muon_lr is not None and self.optimizer == "adamw":
             raise UserError("--muon-lr has no effect on AdamW. Leave out --optimizer adamw, or use --lr.")
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")

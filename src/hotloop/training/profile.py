@@ -16,7 +16,7 @@ from hotloop.data.batches import Batch
 from hotloop.ops.protocol import Ops
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import FORWARD
-from hotloop.training.muon import ITERATIONS
+from hotloop.training.muon import flops_per_step
 from hotloop.training.optimizer import Optimizer
 from hotloop.training.step import Step
 
@@ -122,13 +122,14 @@ def _floors(optimizer: Optimizer, tokens: int, flops: float, product_flops: floa
         (2 * layers + 1) * 4 * one_pass,
         4 * one_pass,
         (26 + 2 * p.gradient.itemsize) * len(p.master) / bandwidth,
-        muon * ITERATIONS * 60 * layers * width**3 / flops,
+        muon * flops_per_step(p.config) / flops,
     ]
 
 
 def profile(step: Step, batch: Batch) -> str:
-    """Repeats `step` on `batch` with all rates at 0. The weights stay as they are, but the optimizer's moments move."""
+    """Repeats `step` on `batch` with all rates at 0. The weights stay as they are, but `step` is of no further use."""
     optimizer, ops, tokens = step.optimizer, step.ops, batch.array.shape[1]
+    ops.context.drop_graphs()  # there may be room for only one step's activations
     timed = _Timed(ops)
     optimizer.parameters.ops = cast(Ops, timed)
     try:

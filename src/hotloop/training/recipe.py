@@ -11,6 +11,7 @@ from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import count_parameters
+from hotloop.training.muon import flops_per_step
 from hotloop.training.options import SIZES, Options
 
 
@@ -40,6 +41,10 @@ class Recipe:
     @property
     def batch_tokens(self) -> int:
         return self.rows * self.model.context
+
+    @property
+    def rate_flags(self) -> str:
+        return "--lr" if self.muon_lr is None else "--muon-lr and --lr"
 
     def batch(self, corpus: Corpus, step: int) -> Batch:
         """Steps count from 1."""
@@ -103,7 +108,9 @@ def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
         windows = options.steps * rows
     else:
         windows = math.ceil(options.epochs * per_epoch) if options.epochs else usual_windows
-    steps, muon = -(-windows // rows), options.optimizer == "muon"
+    pays = flops_per_step(model) < rows * model.context * model.flops_per_token  # less than forward and backward
+    muon = options.optimizer == "muon" if options.optimizer else pays or options.muon_lr is not None
+    steps = -(-windows // rows)
     return Recipe(
         model,
         steps,
