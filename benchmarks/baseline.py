@@ -33,8 +33,11 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (config.heads, -1)).transpose(1, 2) for part in qkv)
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=rate, is_causal=True).transpose(1, 2).flatten(2)
         x = x + F.dropout(self.attn["c_proj"](mixed), rate)
-        hidden = F.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="none" if config.exact_gelu else "tanh")
-        return x + F.dropout(self.mlp["c_proj"](hidden), rate)
+        return x + F.dropout(self.feed_forward(x), rate)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        before = self.mlp["c_fc"](self.ln_2(x))
+        return self.mlp["c_proj"](F.gelu(before, approximate="none" if self.config.exact_gelu else "tanh"))
 
 
 class Baseline(nn.Module):

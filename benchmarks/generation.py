@@ -1,6 +1,6 @@
 """Tokens per second of generating and evaluating, through `hotloop.load`, with text decoding included.
 
-    python -m benchmarks.generation TEXT [--model NAME] [--cases NAME...] [--transformers]
+    python -m benchmarks.generation TEXT [--model NAME] [--cases NAME...] [--peer transformers|compiled]
 
 A size as the model, such as 1558m, gives random weights.
 """
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 import hotloop
+from benchmarks.inference_peers import PEERS
 from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
@@ -70,15 +71,12 @@ def ours(model: hotloop.Model, case: Case, text: Path, prompts: list[list[int]],
     return sum(len(each.tokens) for each in model.complete(prompts, max_tokens=case.new, **options))
 
 
-@torch.inference_mode()
-def theirs(model: Any, decode: Callable[[list[int]], str], case: Case, prompts: list[list[int]]) -> int:
-    ids = torch.tensor(prompts, device=model.device)
+@torch.no_grad()
+def theirs(peer: Any, decode: Callable[[list[int]], str], case: Case, ids: torch.Tensor) -> int:
     if not case.texts:
-        return sum(row.numel() for row in ids.split(1) if model(row, labels=row, use_cache=False).loss.item())
-    options = {"do_sample": True, "top_p": case.top_p, "top_k": 0} if case.top_p else {"do_sample": False}
-    lengths = {"max_new_tokens": case.new, "min_new_tokens": case.new}
-    made = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths, **options)
-    return sum(len(row) for row in made[:, case.prompt :].tolist() if decode(row))
+        peer.loss(ids).item()
+        return ids.numel()
+    return sum(len(row) for row in peer.generate(ids, case.new, case.top_p).tolist() if decode(row))
 
 
 def main() -> None:
@@ -90,27 +88,24 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=256, help="to evaluate; default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--weight-bits", type=int)
-    parser.add_argument("--transformers", action="store_true", help="time it too")
+    parser.add_argument("--peer", choices=PEERS, help="to time beside hotloop")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         name = arguments.model
         name = write_random_model(Path(folder), name, arguments.tokenizer) if name in SIZES else name
-        model, peer = hotloop.load(name, weight_bits=arguments.weight_bits), None
-        if arguments.transformers:
-            from transformers import AutoModelForCausalLM
-
-            device = hotloop.Context().device
-            dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-            peer = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        model, device = hotloop.load(name, weight_bits=arguments.weight_bits), hotloop.Context().device
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        peer = PEERS[arguments.peer](name, device, dtype) if arguments.peer else None
     ids = model.tokenizer.encode(arguments.text.read_text(encoding="utf-8"))
 
-    print(f"{'case':<14}{'hotloop':>12}" + f"{'transformers':>14}{'ratio':>8}" * bool(peer))
+    print(f"{'case':<14}{'hotloop':>12}" + f"{arguments.peer!s:>14}{'ratio':>8}" * bool(peer))
     for label in arguments.cases:
         case = CASES[label]
         count, length = (case.texts, case.prompt) if case.texts else (arguments.windows, model.config.context)
         prompts = [ids[index * length :][:length] for index in range(count)]
         speed = rate(partial(ours, model, case, arguments.text, prompts, arguments.windows), arguments.rounds)
-        other = rate(partial(theirs, peer, model.tokenizer.decode, case, prompts), arguments.rounds) if peer else None
+        work = partial(theirs, peer, model.tokenizer.decode, case, torch.tensor(prompts, device=device))
+        other = rate(work, arguments.rounds) if peer else None
         print(f"{label:<14}{speed:12,.1f}" + (f"{other:14,.1f}{speed / other:8.2f}" if other else ""), flush=True)
 
 
