@@ -71,6 +71,7 @@ class Compiled:
         return torch.cat(made, 1)
 
     def loss(self, ids: Tensor) -> Tensor:
+        """Only for timing: the vocabulary's padding is inside this softmax."""
         return torch.stack([self._loss(rows, rows.roll(-1, 1)) for rows in ids.split(32)]).mean()
 
 

@@ -31,7 +31,7 @@ CASES = {
     "odd": Case(
         {"size": "124m", "layers": 7, "heads": 11, "width": 528, "context": 700, "batch_tokens": 9100, "steps": 300}
     ),
-    "cpu-124m": Case({"size": "124m", "batch_tokens": 1024, "steps": 6, "device": "cpu"}, "transformers", ("fp32",)),
+    "cpu-124m": Case({"size": "124m", "batch_tokens": 1024, "steps": 10, "device": "cpu"}, "transformers", ("fp32",)),
     "cpu-tiny": Case(
         {"size": "tiny", "batch_tokens": 4096, "steps": 30, "device": "cpu", "tokenizer": "bytes"},
         "transformers",
