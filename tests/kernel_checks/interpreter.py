@@ -17,7 +17,7 @@ _TYPES = {
 def mend(patch):
     builder = interpreter.InterpreterBuilder
     patch_tensor, create_dot = interpreter._patch_lang_tensor, builder.create_dot
-    masked_load = builder.create_masked_load
+    masked_load, masked_store, times = builder.create_masked_load, builder.create_masked_store, tl.constexpr.__mul__
 
     def allow_loop_bounds(tensor, scope):
         patch_tensor(tensor, scope)
@@ -35,12 +35,22 @@ def mend(patch):
         a, b = (self.cast_impl(x, tl.float32) if x.dtype.scalar == tl.bfloat16 else x for x in (a, b))
         return create_dot(self, a, b, *rest)
 
-    def load(self, pointers, mask, *rest, **options):
+    def boolean(mask):
         """A scalar comparison keeps its operands' type, which spreads to any mask that it is part of."""
-        return masked_load(
-            self, pointers, interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1), *rest, **options
-        )
+        return interpreter.TensorHandle(np.asarray(mask.data, bool), tl.int1)
 
+    def load(self, pointers, mask, *rest, **options):
+        return masked_load(self, pointers, boolean(mask), *rest, **options)
+
+    def store(self, pointers, values, mask, *rest, **options):
+        return masked_store(self, pointers, values, boolean(mask), *rest, **options)
+
+    def multiply(constant, other):
+        """As in the compiler, a constant times a tensor is a tensor."""
+        return other * constant if isinstance(other, tl.tensor) else times(constant, other)
+
+    patch.setattr(tl.constexpr, "__mul__", multiply)
+    patch.setattr(builder, "create_masked_store", store)
     patch.setattr(builder, "create_masked_load", load)
     patch.setattr(interpreter, "_patch_lang_tensor", allow_loop_bounds)
     patch.setattr(interpreter, "_convert_float", convert)
