@@ -22,7 +22,7 @@ _SECONDS_TO_FINISH = 10  # for the answers under way, after Ctrl-C or SIGTERM
 def serve(load: Callable[[], "Model"], options: Serving) -> None:
     """Returns or raises when a signal ends the server."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise UserError(f"The server needs {', '.join(missing)}. Install the extra: pip install 'hotloop[serve]'.")
+        raise UserError(f"The server needs {', '.join(missing)}. In hotloop's folder, run: pip install '.[serve]'.")
     key = access.read_key()
     with access.listen(options, key) as listener:
         import uvicorn
