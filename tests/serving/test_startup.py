@@ -50,5 +50,5 @@ def test_busy_port():
 
 def test_missing_extra(monkeypatch):
     monkeypatch.setattr(server, "find_spec", lambda name: name != "uvicorn")
-    with pytest.raises(UserError, match=r"needs uvicorn.*hotloop\[serve\]"):
+    with pytest.raises(UserError, match=r"needs uvicorn.*pip install .\.\[serve\]"):
         serve()
