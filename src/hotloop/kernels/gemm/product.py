@@ -132,7 +132,6 @@ class Product:
         return Trial(run, is_right)
 
     def _close(self, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
-        """Within twice the worst rounding to `dtype`, of that value and of a typical one in its matrix."""
-        step = max(torch.finfo(dtype).eps, 2**-5 if self.fp8 else 2**-7)  # FP8's sums are coarser
-        typical = wanted.abs().mean(tuple(range(wanted.dim()))[-2:], keepdim=True)
-        return bool(((got - wanted).abs() <= step * (wanted.abs() + 2 * typical)).all())
+        """Within twice the worst rounding to `dtype`, of that value and of a typical one. FP8's sums are coarser."""
+        step = max(torch.finfo(dtype).eps, 2**-5 if self.fp8 else 2**-7)
+        return bool(((got - wanted).abs() <= step * (wanted.abs() + 2 * wanted.abs().mean())).all())
