@@ -24,7 +24,7 @@ class Batch:
 
 def windows_per_epoch(corpus: Corpus, context: int) -> int:
     """Enough windows for every target, and half a window to spare, which lets their boundaries move."""
-    targets = _target_count(corpus)
+    targets = target_count(corpus)
     return 1 if targets <= context else -(-(targets + context // 2) // context)
 
 
@@ -37,7 +37,7 @@ def training_batch(
     and the offset of their boundaries depend on `seed` and the epoch alone.
     """
     per_epoch = windows_per_epoch(corpus, context)
-    spare = per_epoch * context - _target_count(corpus)
+    spare = per_epoch * context - target_count(corpus)
     # The first window gives up `shift` slots and the last one the other spare slots. Each keeps at least one.
     shifts = range(max(spare - context + 1, 0), min(spare, context - 1) + 1)
     stop = (step + 1) * rows if total_windows is None else min((step + 1) * rows, total_windows)
@@ -52,14 +52,14 @@ def training_batch(
 
 def validation_batches(corpus: Corpus, context: int, rows: int) -> Iterator[Batch]:
     """Consecutive windows from the start, so that every token but the first is a target exactly once."""
-    starts = range(0, _target_count(corpus), context)
+    starts = range(0, target_count(corpus), context)
     return (
         _batch(corpus, context, rows, [(start, start + context) for start in starts[first : first + rows]])
         for first in range(0, len(starts), rows)
     )
 
 
-def _target_count(corpus: Corpus) -> int:
+def target_count(corpus: Corpus) -> int:
     if len(corpus) < 2:
         raise UserError(f"The data needs at least 2 tokens, one to read and one to predict, but has {len(corpus)}.")
     return len(corpus) - 1

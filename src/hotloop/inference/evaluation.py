@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from hotloop.data.batches import target_count
 from hotloop.data.corpus import load_corpus
 from hotloop.data.rows import read_rows
 from hotloop.data.sources import find_files
@@ -53,9 +54,7 @@ def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence
     if rows := next((file for file in data if file.suffix.lower() == ".jsonl"), None):
         raise UserError(f"{rows} holds rows. Add --task lambada or hellaswag, or give plain text for perplexity.")
     corpus = load_corpus(find_files(data), tokenizer)
-    if len(corpus) < 2:
-        raise UserError(f"The data needs at least 2 tokens, one to read and one to predict, but has {len(corpus)}.")
-    starts = range(0, max(len(corpus) - 1 - context, 0) + stride, stride)[: options.limit]
+    starts = range(0, max(target_count(corpus) - context, 0) + stride, stride)[: options.limit]
     end = min(starts[-1] + context + 1, len(corpus))
 
     def window(start: int) -> Passage:
