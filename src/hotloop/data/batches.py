@@ -29,9 +29,9 @@ def windows_per_epoch(corpus: Corpus, context: int) -> int:
 
 
 def training_batch(
-    corpus: Corpus, context: int, rows: int, seed: int, step: int, total_windows: int | None = None
+    corpus: Corpus, context: int, rows: int, seed: int, step: int, total_windows: int | None = None, lag: int = 0
 ) -> Batch:
-    """Windows [step * rows, (step + 1) * rows) of an endless run of epochs; padding from `total_windows` on.
+    """`rows` windows, from step * rows - lag on, of an endless run of epochs; padding from `total_windows` on.
 
     In an epoch every token but the corpus's first is a target exactly once, and no window is empty. The windows' order
     and the offset of their boundaries depend on `seed` and the epoch alone.
@@ -40,9 +40,9 @@ def training_batch(
     spare = per_epoch * context - target_count(corpus)
     # The first window gives up `shift` slots and the last one the other spare slots. Each keeps at least one.
     shifts = range(max(spare - context + 1, 0), min(spare, context - 1) + 1)
-    stop = (step + 1) * rows if total_windows is None else min((step + 1) * rows, total_windows)
+    first = step * rows - lag
     spans = []
-    for window in range(step * rows, stop):
+    for window in range(first, first + rows if total_windows is None else min(first + rows, total_windows)):
         epoch, index = divmod(window, per_epoch)
         key = f"{seed} {epoch}"
         start = _shuffled(index, per_epoch, key) * context - shifts[_random(key) % len(shifts)]

@@ -3,6 +3,8 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from hotloop.data.token_files import Tokens, open_token_file
 from hotloop.data.tokenizer import Tokenizer
 
 log = logging.getLogger("hotloop")
+
+_HASHED_AT_ONCE = 1 << 24
 
 
 class Corpus:
@@ -30,6 +34,14 @@ class Corpus:
     def read(self, start: int, stop: int) -> NDArray[np.int32]:
         """A copy of tokens [start, stop), which must lie inside the corpus."""
         return np.concatenate([np.empty(0, np.int32), *self._views(start, stop)], dtype=np.int32)
+
+    def fingerprint(self) -> str:
+        """Changes with any token. It reads them all, on all cores."""
+        pieces = (
+            shard[at : at + _HASHED_AT_ONCE] for shard in self._shards for at in range(0, len(shard), _HASHED_AT_ONCE)
+        )
+        with ThreadPoolExecutor() as threads:
+            return sha256(b"".join(threads.map(lambda piece: sha256(piece.data).digest(), pieces))).hexdigest()
 
     def split(self, at: int) -> tuple["Corpus", "Corpus"]:
         """The first `at` tokens and the rest. Nothing is copied."""

@@ -49,10 +49,16 @@ class Options(DeviceOptions):
     weight_decay: float = option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
     clip: float = option("training", float, "the largest gradient norm; default: 1", 1.0, above=0)
     val_every: int | None = count("training", "steps between validations; default: a tenth of the run, 50 to 1000")
+    patience: int | None = count("training", "stop after N validations without a new best; default: never")
+    save_every: int | None = count("training", "steps between checkpoints; default: one every five minutes")
     seed: int = option(
         "training", int, "for the weights, the data order and dropout; default: 0", 0, least=0, below=2**63
     )
 
+    recompute: bool | None = option(
+        "device", bool, "compute activations again in backward; default: if memory needs it"
+    )
+    offload: bool | None = option("device", bool, "keep the optimizer's state on the host; default: if memory needs it")
     profile: bool = option("device", bool, "after the run, show where a step's time goes", False)
 
     def __post_init__(self) -> None:

@@ -2,7 +2,10 @@
 
 import math
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from hotloop.data.batches import Batch, training_batch, windows_per_epoch
 from hotloop.data.corpus import Corpus, load_corpus
@@ -20,6 +23,8 @@ class Data:
     tokenizer: Tokenizer
     training: Corpus
     validation: Corpus | None
+    weights: Mapping[str, Tensor] | None = None  # to start from, by the names of `parameter_shapes`
+    prompts: Sequence[list[int]] = ()  # whose continuations are shown as training goes
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Recipe:
     clip: float
     val_every: int
     seed: int
+    lag: int = 0  # windows that were missing from the short last steps of a run that was then extended
 
     @property
     def batch_tokens(self) -> int:
@@ -48,7 +54,7 @@ class Recipe:
 
     def batch(self, corpus: Corpus, step: int) -> Batch:
         """Steps count from 1."""
-        return training_batch(corpus, self.model.context, self.rows, self.seed, step - 1, self.windows)
+        return training_batch(corpus, self.model.context, self.rows, self.seed, step - 1, self.windows, self.lag)
 
     def rate_factor(self, step: int) -> float:
         """A linear rise over the warm-up, the peak until half-time, and a linear fall towards zero."""
