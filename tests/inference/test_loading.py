@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hotloop
-from hotloop.checkpoint.source import Source
+from hotloop.data.hub import Repository
 from support import random_weights, write_model
 
 
@@ -161,8 +161,8 @@ def test_repository_is_fetched_once_and_then_needs_no_network(hub, model):
 
 def test_file_that_the_cache_knows_to_be_absent_needs_no_network(hub):
     hub.online = False
-    hub.cached = dict.fromkeys(["chat_template.jinja", "tokenizer_config.json"], huggingface_hub._CACHED_NO_EXIST)
-    assert Source("someone/tiny").chat_template() is None
+    hub.cached = {"chat_template.jinja": huggingface_hub._CACHED_NO_EXIST}
+    assert Repository("someone/tiny").find("chat_template.jinja") is None
 
 
 @pytest.mark.parametrize(("online", "cause"), [(True, "nor a config.json"), (False, "the network")])

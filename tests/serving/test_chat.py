@@ -63,9 +63,9 @@ def test_special_tokens_are_those_of_transformers(own_folder):
     assert chat.stops == ["$"]
 
 
-def test_template_runs_in_the_sandbox():
+def test_template_runs_in_the_sandbox(model):
     with pytest.raises(UserError, match="unsafe"):
-        Chat("{{ messages.append(1) }}", {}, None).prompt([])
+        Chat(model.tokenizer.with_template("{{ messages.append(1) }}")).prompt([])
 
 
 def test_broken_template_turns_chat_off_and_says_so(own_folder, caplog):

@@ -14,6 +14,7 @@ from hotloop.files import replacing, write_text
 from hotloop.model.config import ModelConfig
 
 WEIGHTS = "model.safetensors"
+HEAD = "lm_head.weight"
 
 
 def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
@@ -28,12 +29,15 @@ def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -
         "vocab_size": config.vocabulary,
         "activation_function": "gelu" if config.exact_gelu else "gelu_new",
         "layer_norm_epsilon": config.epsilon,
-        "embd_pdrop": config.dropout,
-        "attn_pdrop": config.dropout,
+        "n_inner": config.inner,
+        "scale_attn_weights": config.scale_by_size,
+        "scale_attn_by_inverse_layer_idx": config.scale_by_layer,
+        "embd_pdrop": config.dropout_rates[0],
+        "attn_pdrop": config.dropout_rates[1],
         "resid_pdrop": config.dropout,
         "bos_token_id": tokenizer.end_of_text,
         "eos_token_id": tokenizer.end_of_text,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": config.tied,
         "dtype": "float32",
     }
     for name, text in ({"config.json": json.dumps(fields, indent=2) + "\n"} | tokenizer.files()).items():
@@ -45,9 +49,11 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int) -> Non
     zeros = {
         name.removesuffix("weight") + "bias": torch.zeros(tensor.shape[-1])
         for name, tensor in tensors.items()
-        if name.endswith("weight") and not name.startswith(("wte", "wpe"))
+        if name.endswith("weight") and not name.startswith(("wte", "wpe", HEAD))
     }
-    named = {f"transformer.{name}": tensor for name, tensor in (zeros | dict(tensors)).items()}
+    named = {
+        name if name == HEAD else f"transformer.{name}": tensor for name, tensor in (zeros | dict(tensors)).items()
+    }
     with replacing(folder / WEIGHTS) as aside:
         try:
             save_file(named, aside, metadata={"format": "pt", "step": str(step)})

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hotloop.checkpoint.huggingface import WEIGHTS
-from hotloop.data.hub import AbsentFileError, fetch, is_hub_name
-from hotloop.data.sources import read_blocks, reading
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.hub import Repository, is_hub_name, read_json
+from hotloop.data.sources import reading
+from hotloop.data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import parameter_shapes
@@ -44,15 +44,11 @@ class Source:
             self._folder = path if self.name and path.is_dir() else None
             if not self._folder and (path.exists() or not is_hub_name(self.name)):
                 raise UserError(f"'{name}' is not a model. Give a run folder, or a Hugging Face folder or name.")
+        self._repository = Repository(self._folder or self.name)
 
     def _find(self, file: str) -> Path | None:
-        if self._folder:
-            with reading(self._folder):
-                return self._folder / file if (self._folder / file).exists() else None
         try:
-            return fetch(self.name, file)
-        except AbsentFileError:
-            return None
+            return self._repository.find(file)
         except UserError as error:
             raise UserError(f"There is no folder '{self.name}'. {error}") from error
 
@@ -63,14 +59,8 @@ class Source:
             raise UserError(f"{self.name} has no {file}. Give a run folder, or one that `save_pretrained` wrote.")
         raise UserError(f"There is no folder '{self.name}', nor a {file} under that name on Hugging Face. Check it.")
 
-    def _json(self, path: Path) -> dict[str, Any]:
-        try:
-            return dict(json.loads("".join(read_blocks(path))).items())
-        except (ValueError, AttributeError) as error:
-            raise UserError(f"{path} is not a JSON object ({error}). Restore it from the model's origin.") from error
-
     def config(self) -> ModelConfig:
-        fields = self._json(self._need("config.json"))
+        fields = read_json(self._need("config.json"))
         shape = _SHAPE | {key: fields[key] for key in _SHAPE if key in fields}
         epsilon = fields.get("layer_norm_epsilon", 1e-5)
         for key, size in shape.items():
@@ -94,7 +84,7 @@ class Source:
         """`save_pretrained` splits a large model into shards, and lists them in an index."""
         if self._find(WEIGHTS) or not (index := self._find(f"{WEIGHTS}.index.json")):
             return [self._need(WEIGHTS)]
-        shards = self._json(index).get("weight_map")
+        shards = read_json(index).get("weight_map")
         if not (isinstance(shards, dict) and all(isinstance(file, str) for file in shards.values())):
             raise UserError(f"{index} does not list the files of weights. Restore it from the model's origin.")
         return [self._need(file) for file in dict.fromkeys(shards.values())]
@@ -118,11 +108,11 @@ class Source:
         return found
 
     def tokenizer(self, config: ModelConfig, instead: str | None = None) -> Tokenizer:
-        if not (own := instead or self._find("tokenizer.json")):
+        if not (own := load_tokenizer(os.fspath(instead), []) if instead else read_tokenizer(self._repository)):
             if config.vocabulary != _SHAPE["vocab_size"]:
                 raise UserError(f"{self.name} has no tokenizer.json. Name its tokenizer with --tokenizer.")
             log.warning(f"{self.name} has no tokenizer.json. Using GPT-2's, which has the same size.")
-        tokenizer = load_tokenizer(os.fspath(own or "gpt2"), [])
+        tokenizer = own or load_tokenizer("gpt2", [])
         if tokenizer.size > config.vocabulary:
             raise UserError(
                 f"The tokenizer has {tokenizer.size:,} tokens, but {self.name} only {config.vocabulary:,}. "
@@ -134,20 +124,3 @@ class Source:
                 "If it was trained with another, name that one with --tokenizer."
             )
         return tokenizer
-
-    def chat_template(self) -> str | None:
-        """The Jinja source, from either place where transformers keeps it."""
-        if path := self._find("chat_template.jinja"):
-            return "".join(read_blocks(path))
-        template = self._json(path).get("chat_template") if (path := self._find("tokenizer_config.json")) else None
-        return template if isinstance(template, str) else None
-
-    def special_tokens(self) -> dict[str, str]:
-        """Those that the tokenizer's files name, such as `eos_token`."""
-        named = {}
-        for file in "special_tokens_map.json", "tokenizer_config.json":
-            for name, value in (self._json(path) if (path := self._find(file)) else {}).items():
-                text = value.get("content") if isinstance(value, dict) else value
-                if name.endswith("_token") and isinstance(text, str):
-                    named[name] = text
-        return named

@@ -1,24 +1,35 @@
 """The one tokenizer class, and the ways to name one."""
 
+import copy
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from hotloop.data.cache import cached
-from hotloop.data.hub import fetch, is_hub_name
+from hotloop.data.hub import Repository, is_hub_name
 from hotloop.data.sources import is_token_file, read_blocks
-from hotloop.data.vocabulary import END_OF_TEXT, NO_UNKNOWN_TOKEN, bpe_vocabulary, byte_vocabulary, character_vocabulary
+from hotloop.data.vocabulary import (
+    END_OF_TEXT,
+    NO_UNKNOWN_TOKEN,
+    bpe_vocabulary,
+    byte_vocabulary,
+    character_vocabulary,
+    gpt2_vocabulary,
+)
 from hotloop.errors import UserError
 
 log = logging.getLogger("hotloop")
 
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _CHOICES = "Give --tokenizer the path of a tokenizer.json, or bytes, chars or bpe:N, which need no download."
+_NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _LARGEST_BPE = 1_000_000
 
 
@@ -37,8 +48,10 @@ class Tokenizer:
     An end-of-text marker written in the text is the end-of-text token, as it is in transformers.
     """
 
-    def __init__(self, definition: str) -> None:
-        """`definition` is the text of a tokenizer.json."""
+    def __init__(
+        self, definition: str, special_tokens: Mapping[str, str] | None = None, chat_template: str | None = None
+    ) -> None:
+        """`definition` is the text of a tokenizer.json. `special_tokens` are by transformers' names: `eos_token`..."""
         fields = json.loads(definition)
         # A post-processor adds start or end tokens: transformers would add them to prompts, though training saw none.
         fields.update(truncation=None, padding=None, post_processor=None)
@@ -52,11 +65,28 @@ class Tokenizer:
 
         ids: dict[str, int] = self._backend.get_vocab()
         added = {token["content"] for token in fields.get("added_tokens", [])}
-        self._end_of_text_name = next((name for name in _END_OF_TEXT_NAMES if name in added), None)
+        ends = (*_END_OF_TEXT_NAMES, (special_tokens or {}).get("eos_token"))
+        end = next((name for name in ends if name in added), None)
+        self.special_tokens = ({"bos_token": end, "eos_token": end} if end else {}) | dict(special_tokens or {})
+        self.chat_template = chat_template
         self.size: int = max(ids.values()) + 1
-        self.end_of_text: int | None = ids[self._end_of_text_name] if self._end_of_text_name else None
+        self.end_of_text: int | None = ids[end] if end else None
         self.unknown: int | None = ids.get(model.get("unk_token"), model.get("unk_id"))
         self.joins_characters: bool = model.get("merges") != []
+
+    def with_template(self, chat_template: str | None) -> Self:
+        other = copy.copy(self)
+        other.chat_template = chat_template
+        return other
+
+    def with_tokens(self, tokens: Sequence[str | tokenizers.AddedToken]) -> "Tokenizer":
+        """A copy that never splits any of `tokens`. Those that it had no id for get the next ones."""
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.add_tokens(list(tokens))
+        return Tokenizer(backend.to_str(), self.special_tokens, self.chat_template)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -77,28 +107,35 @@ class Tokenizer:
 
     def count_bytes(self, ids: NDArray[np.int32]) -> int:
         """The length of their text in UTF-8. End-of-text is not text."""
-        ids = ids[ids != self.end_of_text]
-        if not isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel):
-            return len(self.decode(ids.tolist()).encode())
+        if self._lengths is None:
+            return len(self.decode(ids[ids != self.end_of_text].tolist()).encode())
+        return int(self._lengths[ids].sum())
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.int32] | None:
+        """Of each token in bytes, unless a token's text depends on its neighbours."""
         # Such a vocabulary spells each byte with one character. Decoding would miscount a character cut in two.
-        added = self._backend.get_added_tokens_decoder()
-        counted = zip(*(column.tolist() for column in np.unique(ids, return_counts=True)), strict=True)
-        return sum(
-            times * len(added[token].content.encode() if token in added else self._backend.id_to_token(token) or "")
-            for token, times in counted
-        )
+        byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+        if not byte_level and not isinstance(self._backend.decoder, tokenizers.decoders.Fuse):
+            return None
+        lengths = np.zeros(self.size, np.int32)
+        for spelling, token in self.vocabulary().items():
+            lengths[token] = len(spelling if byte_level else spelling.encode())
+        for token, added in self._backend.get_added_tokens_decoder().items():
+            lengths[token] = 0 if token == self.end_of_text else len(added.content.encode())
+        return lengths
 
     def files(self) -> dict[str, str]:
         """File names and contents (to be written as UTF-8) from which transformers loads this very tokenizer."""
         config = {
             # GPT2Tokenizer would rebuild the pipeline from the vocabulary. This class takes the file as it is.
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self._end_of_text_name,
-            "eos_token": self._end_of_text_name,
+            **self.special_tokens,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
-        return {"tokenizer.json": self.definition, "tokenizer_config.json": json.dumps(config, indent=2) + "\n"}
+        files = {"tokenizer.json": self.definition, "tokenizer_config.json": json.dumps(config, indent=2) + "\n"}
+        return files | ({"chat_template.jinja": self.chat_template} if self.chat_template else {})
 
     def _knows(self, character: str) -> bool:
         try:
@@ -109,7 +146,7 @@ class Tokenizer:
 
 
 def load_tokenizer(spec: str, files: Sequence[Path]) -> Tokenizer:
-    """`spec` is `bytes`, `chars`, `bpe:N`, a tokenizer.json, a folder that holds one, or a Hugging Face name.
+    """`spec` is `bytes`, `chars`, `bpe:N`, a tokenizer.json, a tokenizer's folder, or a Hugging Face name.
 
     `chars` and `bpe:N` are learnt from the text files among `files`.
     """
@@ -120,14 +157,62 @@ def load_tokenizer(spec: str, files: Sequence[Path]) -> Tokenizer:
     if spec.partition(":")[0] == "bpe":
         return _learn_bpe(spec, files)
     path = Path(spec).expanduser()
-    if (path / "tokenizer.json").is_file():
-        return _read(path / "tokenizer.json")
     if path.is_file():
         return _read(path)
+    if spec and path.is_dir() and (found := read_tokenizer(Repository(path))):
+        return found
     # A new run's folder may well be called gpt2, and must not hide the default tokenizer.
-    if spec != "gpt2" and (path.is_dir() or not is_hub_name(spec)):
-        raise UserError(f"There is no tokenizer.json at '{spec}'. {_CHOICES}")
-    return _read(_download(spec))
+    if spec == "gpt2" or (is_hub_name(spec) and not path.is_dir()):
+        try:
+            if found := read_tokenizer(Repository(spec)):
+                return found
+        except UserError as error:
+            raise UserError(f"{error}\n{_CHOICES}") from error
+    raise UserError(f"There is no tokenizer.json at '{spec}'. {_CHOICES}")
+
+
+def read_tokenizer(repository: Repository) -> Tokenizer | None:
+    """As transformers puts it together from its several files. None if there are none."""
+    path = repository.find("tokenizer.json")
+    pair = [] if path else [found for name in ("vocab.json", "merges.txt") if (found := repository.find(name))]
+    if not path and len(pair) < 2:
+        return None
+    config = repository.json("tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # which replaced these two files
+        config |= repository.json("special_tokens_map.json")
+        config["added_tokens_decoder"] = {
+            token: {"content": text} for text, token in ({} if path else repository.json("added_tokens.json")).items()
+        }
+    if template := repository.find("chat_template.jinja"):
+        config["chat_template"] = "".join(read_blocks(template))
+    definition = "".join(read_blocks(path)) if path else None
+    try:
+        if definition is None:
+            definition = gpt2_vocabulary(pair[0], pair[1], bool(config.get("add_prefix_space")))
+        return _configured(definition, config)
+    except Exception as error:  # tokenizers raises no narrower class
+        raise UserError(f"{path or pair[0]} is not a valid tokenizer ({error}). {_CHOICES}") from error
+
+
+def _configured(definition: str, config: dict[str, Any]) -> Tokenizer:
+    """With the added tokens, special tokens and template of a tokenizer_config.json."""
+    named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
+    named = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
+    listed = {int(token): fields for token, fields in config["added_tokens_decoder"].items()}
+    wanted = [tokenizers.AddedToken(**listed[token]) for token in sorted(listed)]
+    wanted += [tokenizers.AddedToken(text, special=True) for text in named.values()]
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    tokenizer = Tokenizer(definition, named, template)
+    known = {token["content"] for token in json.loads(definition).get("added_tokens", [])}
+    if missing := [token for token in wanted if token.content not in known]:
+        tokenizer = tokenizer.with_tokens(missing)
+    ids = tokenizer.vocabulary()
+    for token, fields in listed.items():
+        if ids[fields["content"]] != token:
+            raise ValueError(f"the added token {fields['content']!r} does not get its id, {token}")
+    return tokenizer
 
 
 def _read(path: Path) -> Tokenizer:
@@ -156,10 +241,3 @@ def _learn_bpe(spec: str, files: Sequence[Path]) -> Tokenizer:
     if tokenizer.size < size:
         log.warning(f"The text is too small for {spec}: the vocabulary has {tokenizer.size:,} tokens.")
     return tokenizer
-
-
-def _download(name: str) -> Path:
-    try:
-        return fetch(name, "tokenizer.json")
-    except UserError as error:
-        raise UserError(f"{error}\n{_CHOICES}") from error

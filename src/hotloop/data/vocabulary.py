@@ -1,4 +1,4 @@
-"""Builds hotloop's own tokenizers (`bytes`, `chars` and `bpe:N`), each as the text of a tokenizer.json."""
+"""Builds the text of a tokenizer.json: for `bytes`, `chars` and `bpe:N`, and from GPT-2's two files."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -43,6 +43,13 @@ def bpe_vocabulary(files: Sequence[Path], size: int) -> str:
     trainer = trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator(_sample(files), trainer)
     return _with_end_of_text(backend)
+
+
+def gpt2_vocabulary(vocabulary: Path, merges: Path, add_prefix_space: bool) -> str:
+    """From vocab.json and merges.txt."""
+    backend = _byte_level(models.BPE.from_file(str(vocabulary), str(merges)))
+    backend.pre_tokenizer.add_prefix_space = add_prefix_space
+    return str(backend.to_str()) if backend.token_to_id(END_OF_TEXT) is None else _with_end_of_text(backend)
 
 
 def _sample(files: Sequence[Path]) -> Iterator[str]:
