@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hotloop.data import text_files
+from hotloop.data import encoding
 from hotloop.data.corpus import Corpus, load_corpus
 from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.errors import UserError
@@ -56,7 +56,7 @@ def test_reading_and_splitting_see_one_sequence(lengths, data):
 
 
 def test_documents_are_separated_across_batches(write, monkeypatch):
-    monkeypatch.setattr(text_files, "BATCH_PIECES", 2)
+    monkeypatch.setattr(encoding, "BATCH_TEXTS", 2)
     long = b"some words\n" * 20_000
     files = [write("a.txt", b"a"), write("b.txt", long), write("c.txt", b"c"), write("d.txt", b"d")]
     assert ids(load_corpus(files, BYTES)) == [97, 256, *long, 256, 99, 256, 100]

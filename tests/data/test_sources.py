@@ -73,11 +73,12 @@ def test_a_named_file_or_a_whole_folder_without_data_is_refused(name, contents, 
     [
         ("b.txt", "one\ncafé".encode("latin-1"), "line 2.*UTF-8"),
         ("b.txt", "text".encode("utf-16"), "UTF-16"),
-        ("b.jsonl", b"{}", "rows"),
-        ("b.CSV", b"a,b", "rows"),
-        ("b.parquet", b"PAR1\0", "rows"),
-        ("b.txt.gz", b"\x1f\x8b\0", "Unpack"),
-        ("meta.pkl", b"\x80\0", "pickles"),
+        ("b.XLSX", b"PK", "Save it as CSV"),
+        ("b.txt.xz", b"\xfd7z", "Unpack"),
+        ("b.bin.gz", b"\x1f\x8b\0", "in place"),
+        ("b.txt.gz", b"\x1f\x8b\0", "cannot be unpacked"),
+        ("b.txt.zst", b"plain text", "cannot be unpacked"),
+        ("b.pkl", b"\x80\0", "pickles"),
     ],
 )
 def test_data_in_another_form_is_refused_even_in_a_folder(name, contents, cause):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from hotloop.data.fields import BY_NAME, Fields
 from hotloop.data.sources import is_token_file
 from hotloop.data.text_files import tokenize_files
 from hotloop.data.token_files import Tokens, open_token_file
@@ -18,7 +19,7 @@ from hotloop.data.tokenizer import Tokenizer
 
 log = logging.getLogger("hotloop")
 
-_HASHED_AT_ONCE = 1 << 24
+_AT_ONCE = 1 << 24
 
 
 class Corpus:
@@ -35,13 +36,14 @@ class Corpus:
         """A copy of tokens [start, stop), which must lie inside the corpus."""
         return np.concatenate([np.empty(0, np.int32), *self._views(start, stop)], dtype=np.int32)
 
+    def pieces(self) -> Iterator[Tokens]:
+        """All tokens, in views of a size that is safe to compute on."""
+        return (shard[at : at + _AT_ONCE] for shard in self._shards for at in range(0, len(shard), _AT_ONCE))
+
     def fingerprint(self) -> str:
         """Changes with any token. It reads them all, on all cores."""
-        pieces = (
-            shard[at : at + _HASHED_AT_ONCE] for shard in self._shards for at in range(0, len(shard), _HASHED_AT_ONCE)
-        )
         with ThreadPoolExecutor() as threads:
-            return sha256(b"".join(threads.map(lambda piece: sha256(piece.data).digest(), pieces))).hexdigest()
+            return sha256(b"".join(threads.map(lambda piece: sha256(piece.data).digest(), self.pieces()))).hexdigest()
 
     def split(self, at: int) -> tuple["Corpus", "Corpus"]:
         """The first `at` tokens and the rest. Nothing is copied."""
@@ -57,11 +59,11 @@ class Corpus:
             start += len(view)
 
 
-def load_corpus(files: Sequence[Path], tokenizer: Tokenizer) -> Corpus:
+def load_corpus(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields = BY_NAME) -> Corpus:
     """The tokens of `files`, in order.
 
-    A text file is a document, parted from its neighbours by end-of-text where the tokenizer has it. Token files are
-    joined as they are, since a document may span two of them.
+    A text file or a row's text is a document, parted from its neighbours by end-of-text where the tokenizer has it.
+    Token files are joined as they are, since a document may span two of them.
     """
     groups = [(tokenised, list(group)) for tokenised, group in groupby(files, is_token_file)]
     if len(groups) > 1:
@@ -73,5 +75,5 @@ def load_corpus(files: Sequence[Path], tokenizer: Tokenizer) -> Corpus:
         if tokenised:
             shards.extend(open_token_file(file, tokenizer.size) for file in group)
         else:
-            shards.append(tokenize_files(group, tokenizer))
+            shards.append(tokenize_files(group, tokenizer, fields))
     return Corpus(shards)

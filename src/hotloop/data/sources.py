@@ -2,12 +2,18 @@
 
 import codecs
 import glob
+import gzip
+import importlib
+import io
 import logging
 import os
 import re
+import sys
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from hotloop.errors import UserError
 
@@ -17,23 +23,67 @@ Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 BLOCK_CHARACTERS = 1 << 16
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+PREPARED = "hotloop-data.json"  # marks a folder that `hotloop prepare` wrote
+CHARACTER_TABLE = "meta.pkl"  # nanoGPT's
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TOKEN_FORMATS = (".bin", ".npy", ".examples")
 _REFUSED = {
-    (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow"): (
-        "files of rows are not supported. Write the text to a .txt file"
-    ),
-    (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".7z", ".tar", ".tgz", ".npz"): (
-        "compressed files and archives are not supported. Unpack it"
-    ),
-    (".pkl", ".pickle"): "pickles are not read. For nanoGPT's character data, use its text with --tokenizer chars",
+    (".arrow", ".feather", ".xlsx", ".xls", ".ods"): "this format is not read. Save it as CSV, JSON Lines or Parquet",
+    (".bz2", ".xz", ".lz4", ".zip", ".7z", ".tar", ".tgz", ".npz"): "only .gz and .zst are read as they are. Unpack it",
+    (".pkl", ".pickle"): "pickles are not read. Save the data as text or JSON Lines",
 }
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 
 
 def as_list(paths: Paths) -> list[str]:
     return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
+def file_format(path: Path) -> str:
+    """The suffix in lower case, or for a compressed file the one before it."""
+    return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in COMPRESSIONS
+
+
 def is_token_file(path: Path) -> bool:
-    return path.suffix.lower() in (".bin", ".npy")
+    return file_format(path) in _TOKEN_FORMATS
+
+
+def is_row_file(path: Path) -> bool:
+    return file_format(path) in _ROW_FORMATS
+
+
+def split_validation(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The training files, and those whose name (or else whose folder's) has the word val, valid or validation.
+
+    Names count only where another file is called train in the same way: "val-d-isere.txt" among essays is an essay.
+    """
+    for labels in ({file: file.name.lower() for file in files}, {file: file.parent.name.lower() for file in files}):
+        training = {file for file in files if _TRAINING.search(labels[file])}
+        held = dict.fromkeys(file for file in files if _VALIDATION.search(labels[file]) and file not in training)
+        if training and held:
+            return [file for file in files if file not in held], list(held)
+    return list(files), []
+
+
+def find_splits(data: Paths, val: Paths | None) -> tuple[list[Path], list[Path]]:
+    """The training and the validation files, for DATA and --val: other data, "none", or None to go by names.
+
+    A file that is named as validation data is not trained on, whatever `val` is.
+    """
+    files, named = split_validation(find_files(as_list(data)))
+    if val is None:
+        return files, named
+    given = [] if as_list(val) == ["none"] else find_files(as_list(val))
+    held = {file.resolve() for file in given}
+    if unused := [file for file in named if file.resolve() not in held]:
+        log.info(f"Left out of training, for being named as validation data: {unused[0]} ({len(unused):,} in all).")
+    return [file for file in files if file.resolve() not in held] or files, given
 
 
 def find_files(patterns: Sequence[str | Path]) -> list[Path]:
@@ -43,7 +93,7 @@ def find_files(patterns: Sequence[str | Path]) -> list[Path]:
     Only the start of a file is checked here; `read_blocks` checks the rest.
     """
     if not patterns:
-        raise UserError("No data was given. Name a text file, a token file, a folder or a glob.")
+        raise UserError("No data was given. Name a file of text, rows or tokens, a folder or a glob.")
     found: dict[Path, Path] = {}
     for pattern in patterns:
         for file in _usable_files(pattern):
@@ -52,10 +102,10 @@ def find_files(patterns: Sequence[str | Path]) -> list[Path]:
 
 
 def read_blocks(path: Path) -> Iterator[str]:
-    """The text of a UTF-8 file in blocks, without a byte-order mark and with every line ending as LF."""
+    """The text of a UTF-8 file, compressed or not, in blocks, with no byte-order mark and LF as line ending."""
     line = 1
     # surrogateescape keeps a bad byte in its place, which lets the error name its line.
-    with reading(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with _unpacked(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape") as file:
         while block := file.read(BLOCK_CHARACTERS):
             if not block.isascii() and (bad := _UNDECODED_BYTE.search(block)):
                 line += block.count("\n", 0, bad.start())
@@ -86,6 +136,19 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
+@contextmanager
+def _unpacked(path: Path) -> Iterator[BinaryIO]:
+    with reading(path), path.open("rb") as file:
+        if not is_compressed(path):
+            yield file
+            return
+        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+        try:
+            yield (gzip if path.suffix.lower() == ".gz" else zstd).open(file)
+        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+            raise UserError(f"{path} cannot be unpacked ({error}). Write or fetch it again.") from error
+
+
 def _usable_files(pattern: str | Path) -> list[Path]:
     path = Path(pattern).expanduser()
     with reading(path):
@@ -98,18 +161,20 @@ def _usable_files(pattern: str | Path) -> list[Path]:
     usable, skipped = [], []
     visited: set[Path] = set()
     for file in dict.fromkeys(file for match in matches for file in _walk(match, visited)):
+        if file.name == CHARACTER_TABLE:  # it is read with the token files beside it
+            continue
         flaw = _flaw(file)
         if flaw is None:
             usable.append(file)
         elif file == path:
-            raise UserError(f"{file} is {flaw}. Give a file of UTF-8 text or a token file (.bin, .npy).")
+            raise UserError(f"{file} is {flaw}. Give a file of UTF-8 text, rows or tokens.")
         else:
             skipped.append(f"{file} ({flaw})")
     if skipped:
         listed = ", ".join(skipped[:5]) + (", ..." if len(skipped) > 5 else "")
         log.warning(f"Skipped {len(skipped):,} of the files in {pattern}: {listed}")
     if not usable:
-        raise UserError(f"{pattern} holds no data. Put UTF-8 text or token files (.bin, .npy) there.")
+        raise UserError(f"{pattern} holds no data. Give files of UTF-8 text, rows or tokens.")
     return usable
 
 
@@ -120,23 +185,26 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
             yield path
         elif path.resolve() not in visited:
             visited.add(path.resolve())
+            prepared = (path / PREPARED).exists()
             for child in sorted(path.iterdir()):
-                if not child.name.startswith("."):
+                if not child.name.startswith(".") and (is_token_file(child) or not prepared):
                     yield from _walk(child, visited)
 
 
 def _flaw(path: Path) -> str | None:
     """Why `path` holds nothing to train on, if so. Raises where it does hold data, but in a form that is not read."""
     for suffixes, reason in _REFUSED.items():
-        if path.suffix.lower() in suffixes:
+        if file_format(path) in suffixes:
             raise UserError(f"{path}: {reason}, or leave it out with a glob such as '*.txt'.")
     with reading(path):
         if not path.is_file():  # opening a pipe could block for ever
             return "not a regular file"
-        with path.open("rb") as file:
-            head = file.read(8192)
-    if is_token_file(path):
-        return None if head else "empty"
+        if is_token_file(path) and is_compressed(path):
+            raise UserError(f"{path}: token files are used in place, so they cannot be compressed. Unpack it.")
+        if is_token_file(path) or file_format(path) == ".parquet":
+            return None if path.stat().st_size else "empty"
+    with _unpacked(path) as file:
+        head = file.read(8192)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError(f"{path} is UTF-16 or UTF-32 text. Save the file as UTF-8.")
     if b"\0" in head:

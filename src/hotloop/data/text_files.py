@@ -1,71 +1,73 @@
-"""Tokenises text files into the cache."""
+"""Tokenises documents, which are text files and the texts of rows, into the cache."""
 
 import logging
+from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from hotloop.data.cache import cached
-from hotloop.data.pieces import Piece, cut
-from hotloop.data.sources import read_blocks
-from hotloop.data.token_files import Tokens, map_tokens
-from hotloop.data.tokenizer import Tokenizer, UnknownCharacterError
-from hotloop.errors import UserError
+from hotloop.data.encoding import encode_all, report
+from hotloop.data.fields import Fields, blocks, read_contents
+from hotloop.data.pieces import cut
+from hotloop.data.sources import BLOCK_CHARACTERS, is_row_file, read_blocks
+from hotloop.data.token_files import Tokens, id_type, map_tokens
+from hotloop.data.tokenizer import Tokenizer
 
 log = logging.getLogger("hotloop")
 
-# tokenizers holds some 100 bytes for each token until a batch is done.
-BATCH_CHARACTERS = 1 << 22
-BATCH_PIECES = 1 << 13
+_STARTS = -1  # a document
 
 
-def tokenize_files(files: Sequence[Path], tokenizer: Tokenizer) -> Tokens:
-    """The ids of `files`, with end-of-text between them where the tokenizer has it, mapped from the cache."""
-    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-    try:
-        path = cached("tokens", tokenizer.definition, files, lambda: _token_bytes(files, tokenizer, dtype))
-    except UnknownCharacterError as error:
-        culprit = next(file for file in files if any(error.character in block for block in read_blocks(file)))
-        raise UserError(f"{culprit}: {error}") from error
-    return map_tokens(path, dtype)
+def tokenize_files(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Tokens:
+    """The ids of the documents, with end-of-text between them where the tokenizer has it, mapped from the cache."""
+    path = cached("tokens", f"{fields}{tokenizer.definition}", files, lambda: _token_bytes(files, tokenizer, fields))
+    return map_tokens(path, id_type(tokenizer.size))
 
 
-def _token_bytes(files: Sequence[Path], tokenizer: Tokenizer, dtype: str) -> Iterator[bytes]:
-    separator = np.array([] if tokenizer.end_of_text is None else [tokenizer.end_of_text], dtype).tobytes()
-    document = markers = unknown = 0
-    total = sum(file.stat().st_size for file in files)
-    with tqdm(desc="Tokenising", total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        for batch in _batches(files, tokenizer):
-            encodings = tokenizer.encode_batch([piece.text for _, piece in batch])
-            for (index, piece), encoded in zip(batch, encodings, strict=True):
-                if index != document:
-                    document = index
-                    yield separator
-                ids = np.array(encoded, dtype)[piece.repeated :]
-                markers += _count(ids, tokenizer.end_of_text)
-                unknown += _count(ids, tokenizer.unknown)
-                yield ids.tobytes()
-                bar.update(min(len(piece.text.encode()), total - bar.n))
-    if markers:
-        log.info(f"End-of-text markers in the text, each read as the end-of-text token: {markers:,}.")
-    if unknown:
-        log.warning(f"The tokenizer's unknown token stands for {unknown:,} parts of the text. bpe:N covers any text.")
+def _token_bytes(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iterator[bytes]:
+    started, markers, unknown = False, 0, 0
+    for notes, encoded in encode_all(_pieces(files, tokenizer, fields), tokenizer, files, fields):
+        joined = array("I")
+        for repeated, own in zip(notes, encoded, strict=True):
+            if repeated == _STARTS and started and tokenizer.end_of_text is not None:
+                joined.append(tokenizer.end_of_text)
+                markers -= 1
+            joined.fromlist(own[repeated:] if repeated > 0 else own)
+            started = True
+        ids = np.asarray(joined, id_type(tokenizer.size))
+        markers += count(ids, tokenizer.end_of_text)
+        unknown += count(ids, tokenizer.unknown)
+        yield ids.tobytes()
+    report(markers, unknown)
 
 
-def _batches(files: Sequence[Path], tokenizer: Tokenizer) -> Iterator[list[tuple[int, Piece]]]:
-    """Pieces with the index of their file. A batch spans files, so that small ones keep every core busy too."""
-    batch, characters = [], 0
-    for index, file in enumerate(files):
-        for piece in cut(read_blocks(file), tokenizer):
-            batch.append((index, piece))
-            characters += len(piece.text)
-            if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_PIECES:
-                yield batch
-                batch, characters = [], 0
-    yield batch
+def _pieces(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iterator[tuple[int, tuple[str]]]:
+    """Each with the number of ids that it repeats from the piece before it, or _STARTS."""
+
+    def long(text: Iterator[str]) -> Iterator[tuple[int, tuple[str]]]:
+        return ((piece.repeated if at else _STARTS, (piece.text,)) for at, piece in enumerate(cut(text, tokenizer)))
+
+    marker = "" if tokenizer.end_of_text is None else tokenizer.decode([tokenizer.end_of_text])
+    for file in files:
+        if not is_row_file(file):
+            yield from long(read_blocks(file))
+            continue
+        empty = 0
+        for row, contents in read_contents([file], fields):
+            if not isinstance(contents, str):
+                raise row.error("this row is an example, but the first is plain text. Give each kind its own run.")
+            text = contents.removesuffix(marker)
+            if not text or text.isspace():
+                empty += 1
+            elif len(text) <= BLOCK_CHARACTERS:
+                yield _STARTS, (text,)
+            else:
+                yield from long(blocks(text))
+        if empty:
+            log.warning(f"Skipped {empty:,} rows of {file} that have no text.")
 
 
-def _count(ids: Tokens, token: int | None) -> int:
+def count(ids: Tokens, token: int | None) -> int:
     return 0 if token is None else int(np.count_nonzero(ids == token))

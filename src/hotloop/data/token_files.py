@@ -27,6 +27,15 @@ def open_token_file(path: Path, vocabulary_size: int) -> Tokens:
     """The file's ids, flat and read-only. One pass over them checks that all are in [0, vocabulary_size)."""
     with reading(path):
         tokens = _open_npy(path) if path.suffix.lower() == ".npy" else _open_bin(path)
+    check_ids(path, tokens, vocabulary_size)
+    return tokens
+
+
+def id_type(vocabulary_size: int) -> str:
+    return "<u2" if vocabulary_size <= 1 << 16 else "<u4"
+
+
+def check_ids(path: Path, tokens: Tokens, vocabulary_size: int) -> None:
     lowest = tokens.min(initial=0) if tokens.dtype.kind == "i" else 0
     for token in (int(lowest), int(tokens.max(initial=0))):
         if not 0 <= token < vocabulary_size:
@@ -34,7 +43,6 @@ def open_token_file(path: Path, vocabulary_size: int) -> Tokens:
                 f"{path} holds the id {token}, but the tokenizer's ids run from 0 to {vocabulary_size - 1}. "
                 "Give --tokenizer the tokenizer that wrote the file."
             )
-    return tokens
 
 
 def map_tokens(path: Path, dtype: str, offset: int = 0) -> Tokens:

@@ -10,9 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 from hotloop.data.batches import target_count
-from hotloop.data.corpus import load_corpus
+from hotloop.data.corpus import Corpus
+from hotloop.data.examples import Examples
+from hotloop.data.fields import BY_NAME
+from hotloop.data.loading import load_data
+from hotloop.data.options import FieldOptions
 from hotloop.data.rows import read_rows
-from hotloop.data.sources import find_files
+from hotloop.data.sources import find_files, split_validation
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 from hotloop.inference.options import Evaluation
@@ -21,6 +25,7 @@ from hotloop.inference.scoring import Passage, Scores
 Score = Callable[[Iterable[Passage], int], Iterator[Scores]]
 Shown = Callable[..., Iterable[Scores]]  # the same, with a progress bar: (passages, their number, top)
 Figures = dict[str, Any]
+Measured = tuple[float, int, int, str]  # the total loss, of how many tokens and bytes, and the protocol
 
 
 def continuation(tokenizer: Tokenizer, before: list[int], text: str, context: int) -> Passage:
@@ -40,7 +45,7 @@ def evaluate(score: Score, tokenizer: Tokenizer, longest: int, data: Sequence[Pa
         return tqdm(score(passages, top), "Evaluating", total, leave=False, disable=None)
 
     task = {"perplexity": _perplexity, "lambada": _lambada, "hellaswag": _hellaswag}[options.task]
-    return task(shown, tokenizer, context, data, options)
+    return task(shown, tokenizer, context, find_files(data), options)
 
 
 def _exp(loss: float) -> float:
@@ -48,12 +53,46 @@ def _exp(loss: float) -> float:
 
 
 def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
+    files, held_out = split_validation(data)
+    fields = options.fields if isinstance(options, FieldOptions) else BY_NAME
+    loaded = load_data(held_out or files, tokenizer, context, fields)
+    if isinstance(loaded, Examples):
+        total, tokens, size, protocol = _answers(score, tokenizer, loaded, options)
+    else:
+        total, tokens, size, protocol = _windows(score, tokenizer, context, loaded, options)
+    return {
+        "loss": total / tokens,
+        "perplexity": _exp(total / tokens),
+        "bits_per_byte": total / math.log(2) / size if size else None,
+        "tokens": tokens,
+        "protocol": ("the validation files only; " if held_out else "") + protocol,
+    }
+
+
+def _total_loss(scores: Iterable[Scores]) -> float:
+    return -sum(float(each.logprobs.sum(dtype=np.float64)) for each in scores)
+
+
+def _answers(score: Shown, tokenizer: Tokenizer, examples: Examples, options: Evaluation) -> Measured:
+    if options.stride:
+        raise UserError("--stride has no effect on examples, which are scored whole. Leave it out.")
+    rows, tokens, size = min(examples.rows, options.limit or examples.rows), 0, 0
+
+    def answers() -> Iterator[Passage]:
+        nonlocal tokens, size
+        for ids, supervised in map(examples.read, range(rows)):
+            for start, stop in np.flatnonzero(np.diff(supervised, prepend=False, append=False)).reshape(-1, 2).tolist():
+                tokens, size = tokens + stop - start, size + tokenizer.count_bytes(ids[start:stop])
+                yield Passage(ids[:stop], stop - start)
+
+    total = _total_loss(score(answers(), rows))
+    return total, tokens, size, f"the answers of {rows:,} examples, each with its end-of-text; {examples.counts}"
+
+
+def _windows(score: Shown, tokenizer: Tokenizer, context: int, corpus: Corpus, options: Evaluation) -> Measured:
     stride = options.stride or context
     if stride > context:
         raise UserError(f"--stride {stride} would skip tokens between windows of {context:,}. Lower it.")
-    if rows := next((file for file in data if file.suffix.lower() == ".jsonl"), None):
-        raise UserError(f"{rows} holds rows. Add --task lambada or hellaswag, or give plain text for perplexity.")
-    corpus = load_corpus(find_files(data), tokenizer)
     starts = range(0, max(target_count(corpus) - context, 0) + stride, stride)[: options.limit]
     end = min(starts[-1] + context + 1, len(corpus))
 
@@ -61,21 +100,15 @@ def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence
         ids = corpus.read(start, min(start + context + 1, end))
         return Passage(ids, len(ids) - 1 - (context - stride if start else 0))
 
-    total = -sum(float(each.logprobs.sum(dtype=np.float64)) for each in score(map(window, starts), len(starts)))
+    total = _total_loss(score(map(window, starts), len(starts)))
     size = sum(tokenizer.count_bytes(corpus.read(at, min(at + (1 << 22), end))) for at in range(1, end, 1 << 22))
-    return {
-        "loss": total / (end - 1),
-        "perplexity": _exp(total / (end - 1)),
-        "bits_per_byte": total / math.log(2) / size if size else None,
-        "tokens": end - 1,
-        "protocol": f"{len(starts):,} windows of up to {context:,} tokens, stride {stride:,}; "
-        "every token but the first is scored once",
-    }
+    protocol = f"{len(starts):,} windows of up to {context:,} tokens, stride {stride:,}; "
+    return total, end - 1, size, protocol + "every token but the first is scored once"
 
 
 def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
     passages = []
-    for row in islice(read_rows(data), options.limit):
+    for row in islice(read_rows(data, ["text"]), options.limit):
         with row.blamed():
             before, space, word = row.field("text", str).rpartition(" ")
             if not (word and (ids := tokenizer.encode(before))):
@@ -95,7 +128,7 @@ def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Pa
 
 def _hellaswag(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
     passages, examples = [], []
-    for row in islice(read_rows(data), options.limit):
+    for row in islice(read_rows(data, ["ctx"]), options.limit):
         with row.blamed():
             ids, endings = tokenizer.encode(row.field("ctx", str)), row.field("endings", list)
             if not (ids and endings and all(isinstance(ending, str) for ending in endings)):
