@@ -35,7 +35,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) -> tuple[nn.Module, Loss]:
     parameters = Parameters(recipe.model, TwinOps(context, torch.float32))
     parameters.initialise(recipe.seed)
-    weights = parameters.named(parameters.master)
+    weights = parameters.master.named()
     if system == "transformers":
         write_description(out, recipe.model, data.tokenizer)
         peer = Transformers(out, weights).to(context.device)

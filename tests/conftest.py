@@ -1,4 +1,5 @@
 import os
+from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -40,3 +41,22 @@ def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text("\n".join(topics.values())[:12000], encoding="utf-8")
     return path
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Arranges for `action(step)` to happen once, just before step `number`."""
+
+    from hotloop.training.step import Step
+
+    def arrange(number, action):
+        numbers, train = count(1), Step.train
+
+        def disturbed(step, *arguments):
+            if next(numbers) == number:
+                action(step)
+            return train(step, *arguments)
+
+        monkeypatch.setattr(Step, "train", disturbed)
+
+    return arrange

@@ -46,8 +46,8 @@ def random_weights(config):
     return weights
 
 
-def build_parameters(ops, config, weights=None, fp8=False, one_pass=False):
-    parameters = Parameters(config, ops, fp8, one_pass)
+def build_parameters(ops, config, weights=None, fp8=False, one_pass=False, offload=False):
+    parameters = Parameters(config, ops, fp8, one_pass, offload=offload)
     parameters.load(weights or random_weights(config))
     return parameters
 
@@ -78,10 +78,12 @@ class Trainer:
         muon=False,
         fp8=False,
         defer=False,
+        recompute=False,
+        offload=False,
     ):
-        self.parameters = build_parameters(ops, config, weights, fp8, one_pass=micro_rows in (None, rows))
+        self.parameters = build_parameters(ops, config, weights, fp8, micro_rows in (None, rows), offload)
         optimizer = Optimizer(self.parameters, weight_decay, clip, muon)
-        self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context, defer)
+        self.step = Step(optimizer, rows * config.context, (micro_rows or rows) * config.context, defer, recompute)
 
     def train(self, batch, rate=0.0, muon_rate=None):
         """The loss and the gradient norm."""
@@ -94,8 +96,8 @@ class Trainer:
         return self._copy(self.parameters.gradient)
 
     def _copy(self, buffer):
-        wide = self.parameters.master.dtype
-        return {name: view.to("cpu", wide, copy=True) for name, view in self.parameters.named(buffer).items()}
+        wide = self.parameters.wide
+        return {name: view.to("cpu", wide, copy=True) for name, view in buffer.named().items()}
 
 
 def random_batch(config, rows, seed=0, supervised=None):
@@ -134,7 +136,7 @@ def assert_skips_bad_step(trainer, undisturbed, batches):
     first, bad, last = batches
     for each in trainer, undisturbed:
         each.train(first, 1e-3)
-    entry = trainer.parameters.named(trainer.parameters.master)["wpe.weight"][3, 5]
+    entry = trainer.parameters.master.named()["wpe.weight"][3, 5]
     healthy = entry.clone()
     entry.fill_(math.inf)
     _, norm = trainer.train(bad, 1e-3)
@@ -159,6 +161,10 @@ def trace(folder):
     """What two equal runs have in common: everything but the time."""
     weights = {name: values.tobytes() for name, values in load_file(folder / "model.safetensors").items()}
     return [line | {"seconds": None} for line in read_metrics(folder)], weights
+
+
+def last_checkpoint(folder):
+    return {path.name: path.read_bytes() for path in max((folder / "checkpoints").iterdir()).glob("*.safetensors")}
 
 
 def load_in_transformers(name):

@@ -78,6 +78,10 @@ def test_kernels_cover_every_named_size(size):
 
 
 def test_default_precision_is_one_that_the_device_has():
-    assert [choose_precision(facts, None) for facts in (CPU, T4, A100)] == [torch.float32] * 2 + [torch.bfloat16]
+    assert [choose_precision(facts, None) for facts in (CPU, T4, A100)] == [
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+    ]
     with pytest.raises(UserError, match="Tesla T4 has no bf16"):
         choose_precision(T4, "bf16")

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +14,9 @@ TOKENS, WIDTH = 512, 275
 
 
 def dropped_ones(rate, seed=0, offset=0, first_token=0):
-    return drop(torch.ones(TOKENS, WIDTH), Dropout(rate, torch.tensor([seed, offset]), first_token))
+    return drop(
+        torch.ones(TOKENS, WIDTH), Dropout(rate, torch.tensor([seed, offset]), torch.tensor(first_token), False)
+    )
 
 
 def assert_share(events, share):
@@ -37,7 +38,7 @@ def test_masks_are_independent(change):
 
 
 def test_heads_and_neighbouring_columns_are_independent():
-    dropout = Dropout(0.5, torch.tensor([0, 0]))
+    dropout = Dropout(0.5, torch.tensor([0, 0]), torch.tensor(0), True)
     first, second = kept(dropout, torch.arange(TOKENS), torch.arange(2)[:, None], torch.tensor(0), WIDTH)
     assert_share(first == second, 0.5)
     assert_share(first[:, 1:] == first[:, :-1], 0.5)
@@ -59,12 +60,12 @@ def test_masks_differ_between_steps_and_repeat_for_a_seed():
 
 
 def test_every_place_in_every_step_has_an_offset_of_its_own(monkeypatch):
-    config, generator = replace(SMALL, dropout=0.5), Mock(wraps=philox)
-    monkeypatch.setattr("hotloop.ops.philox.philox", generator)
+    config, offsets = replace(SMALL, dropout=0.5), set()
+    monkeypatch.setattr("hotloop.ops.philox.philox", lambda *given: offsets.add(int(given[-1])) or philox(*given))
     trainer = Trainer(twin(), config, rows=1)
     for _ in range(2):
         trainer.train(random_batch(config, 1))
-    assert len({int(call.args[-1]) for call in generator.call_args_list}) == 2 * (1 + 3 * config.layers)
+    assert len(offsets) == 2 * (1 + 3 * config.layers)
 
 
 def test_evaluation_drops_nothing():

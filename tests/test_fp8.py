@@ -55,7 +55,7 @@ def test_first_step_already_has_the_right_scales(ops):
 def test_hundredfold_jump_skips_steps_until_the_scales_fit(ops):
     trainer = trainer_on(ops)
     trainer.train(BATCH)
-    trainer.parameters.named(trainer.parameters.master)["h.1.ln_2.weight"].mul_(100)
+    trainer.parameters.master.named()["h.1.ln_2.weight"].mul_(100)
     before = trainer.weights()
     assert trainer.step.train(BATCH, 1e-3).overflowed
     assert_same_bits(trainer.weights(), before)
@@ -95,7 +95,7 @@ def test_deferred_updates_give_the_same_bits(ops, fp8, micro_rows):
 
     def history(defer):
         trainer, figures = Trainer(ops, replace(CONFIG, layers=4), 4, micro_rows, fp8=fp8, defer=defer), []
-        entry = trainer.parameters.named(trainer.parameters.master)["wpe.weight"][3, 5]
+        entry = trainer.parameters.master.named()["wpe.weight"][3, 5]
         for number in range(6):
             entry.fill_(torch.inf if number == 3 else 0)
             figures.append(str(trainer.train(BATCH, 1e-3 * (number + 1))))

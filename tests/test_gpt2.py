@@ -71,7 +71,7 @@ def test_backward_with_dropout_matches_finite_differences():
 def backpropagate(parameters, tokens, positions, targets):
     model = GPT2(parameters.ops, parameters.config, parameters.weights())
     losses = model.backpropagate(tokens, positions, targets, torch.tensor(1.0), repeat(None))
-    return losses, parameters.gradient.clone()
+    return losses, torch.cat([parameters.gradient.common, parameters.gradient.matrices.flatten()])
 
 
 def test_packed_documents_equal_the_same_documents_alone():

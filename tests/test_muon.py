@@ -3,16 +3,15 @@ import pytest
 import torch
 
 from hotloop.training.muon import Muon
-from support import SMALL, Trainer, assert_skips_bad_step, build_parameters, random_batch, relative_error, twin
+from support import SMALL, Trainer, assert_skips_bad_step, random_batch, relative_error, twin
 
 
 @pytest.mark.parametrize("shape", [(16, 16), (16, 64), (64, 16)])
 @pytest.mark.parametrize("size", [1e-5, 1e3])
 def test_singular_values_end_near_one_and_directions_stay(shape, size):
-    parameters = build_parameters(twin(), SMALL)
     u, _, v = torch.linalg.svd(torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).double(), False)
     x = u * torch.from_numpy(np.geomspace(size / 30, size, 16)) @ v
-    in_own_basis = u.mT @ Muon(parameters, parameters.master).orthogonalise(x) @ v.mT
+    in_own_basis = u.mT @ Muon(twin(), torch.float64).orthogonalise(twin(), x) @ v.mT
     values = in_own_basis.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.6 and values.max() < 1.25
     torch.testing.assert_close(in_own_basis, values.diag_embed())

@@ -7,15 +7,20 @@ import pytest
 
 from hotloop.runtime.device import Facts
 from hotloop.training.options import Options
+from hotloop.training.parallel import Group
 from hotloop.training.progress import Progress
 from hotloop.training.recipe import resolve
+from hotloop.training.resume import Standing
 
 
 @pytest.fixture
 def line_on(text_file, caplog):
     def line(name):
         recipe, _ = resolve(text_file, Options(size="124m", tokenizer="bytes", steps=100))
-        with caplog.at_level(logging.INFO, "hotloop"), closing(Progress(recipe, Facts(name, 90))) as progress:
+        with (
+            caplog.at_level(logging.INFO, "hotloop"),
+            closing(Progress(recipe, Facts(name, 90), Group(), Standing())) as progress,
+        ):
             progress.show({"step": 10, "loss": 3.25, "tokens": 4_000_000, "seconds": 10.0})
         return caplog.messages[-1]
 

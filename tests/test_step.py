@@ -93,9 +93,9 @@ def test_step_with_a_gradient_that_is_not_finite_leaves_no_trace(dtype):
 @pytest.mark.parametrize("poison", [math.inf, -math.inf, math.nan])
 def test_one_bad_element_of_the_gradient_skips_the_update(poison, monkeypatch):
     ops, batch = twin(torch.float32), random_batch(SMALL, 2)
-    trainer, norm = Trainer(ops, SMALL, rows=2), ops.norm
+    trainer, norm = Trainer(ops, SMALL, rows=2), ops.squares
     trainer.train(batch, 1e-3)
     before = trainer.weights()
-    monkeypatch.setattr(ops, "norm", lambda gradient: norm(gradient.index_fill_(0, torch.tensor(7), poison)))
+    monkeypatch.setattr(ops, "squares", lambda gradient: norm(gradient.index_fill_(0, torch.tensor(7), poison)))
     assert not math.isfinite(trainer.train(batch, 1e-3)[1])
     assert_same_bits(trainer.weights(), before)

@@ -4,7 +4,6 @@ import json
 import math
 import resource
 import signal
-from itertools import count
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from safetensors import safe_open
 
 import hotloop
 from hotloop.training import folder as run_folder
-from hotloop.training.step import Step
 from support import QUICK_RUN, read_metrics, trace, transformers_loss
 
 
@@ -24,23 +22,6 @@ def out(tmp_path):
 @pytest.fixture
 def train(text_file, out):
     return lambda data=text_file, out=out, **options: hotloop.train(data, out=out, **QUICK_RUN | options)
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Arranges for `action(step)` to happen once, just before step `number`."""
-
-    def arrange(number, action):
-        numbers, train = count(1), Step.train
-
-        def disturbed(step, *arguments):
-            if next(numbers) == number:
-                action(step)
-            return train(step, *arguments)
-
-        monkeypatch.setattr(Step, "train", disturbed)
-
-    return arrange
 
 
 def saved_step(folder):
@@ -125,7 +106,7 @@ def test_used_folder_is_refused_and_left_alone(train, out):
     out.mkdir(parents=True)  # an empty one is not in use
     run = train(steps=1)
     before = trace(run.out)
-    with pytest.raises(hotloop.UserError, match="not an empty folder"):
+    with pytest.raises(hotloop.UserError, match="holds a run with no --seed, and this command has --seed 1"):
         train(steps=2, seed=1)
     assert trace(run.out) == before
 
@@ -149,7 +130,7 @@ def test_run_that_dies_before_its_first_step_can_be_started_again(train, out, be
 
 
 def test_lasting_divergence_stops_the_run_and_spares_the_saved_weights(train, out, before_step, caplog):
-    before_step(3, lambda step: step.optimizer.parameters.master.fill_(math.nan))
+    before_step(3, lambda step: step.optimizer.parameters.master.common.fill_(math.nan))
     with pytest.raises(hotloop.UserError, match="diverged"):
         train(steps=1000, val_every=2)
     assert saved_step(out) == 2
@@ -189,13 +170,20 @@ def test_bad_keyword_is_explained(train, options, message):
         train(**options)
 
 
-@pytest.mark.parametrize("val", [None, "none"])
-@pytest.mark.parametrize(("interval", "steps"), [(3600, [8]), (0, [2, 4, 6, 8])])
-def test_weights_are_written_now_and_then_and_at_the_end(train, out, monkeypatch, val, interval, steps):
+@pytest.mark.parametrize(
+    ("options", "interval", "steps"),
+    [
+        ({}, 3600, [8]),
+        ({}, 0, [2, 4, 6, 8]),
+        ({"val": "none"}, 0, [8]),
+        ({"val": "none", "save_every": 3}, 0, [3, 6, 8]),
+    ],
+)
+def test_weights_are_written_now_and_then_and_at_the_end(train, out, monkeypatch, options, interval, steps):
     written, write_weights = [], run_folder.write_weights
     monkeypatch.setattr(run_folder, "SECONDS_BETWEEN_WRITES", interval)
     monkeypatch.setattr(run_folder, "write_weights", lambda *given: (written.append(given[2]), write_weights(*given)))
-    train(steps=8, val_every=2, val=val)
+    train(steps=8, val_every=2, **options)
     assert written == steps
     assert saved_step(out) == 8
 
@@ -216,5 +204,5 @@ def test_muon_is_the_default_where_it_pays(train, options, muon):
 
 
 def test_summary_counts_skipped_steps(train, before_step):
-    before_step(3, lambda step: step.optimizer.parameters.master.fill_(math.nan))
+    before_step(3, lambda step: step.optimizer.parameters.master.common.fill_(math.nan))
     assert "3 of the steps were skipped" in str(train(steps=5, val_every=2))

@@ -8,7 +8,7 @@ from hotloop.errors import DeviceError, UserError
 if TYPE_CHECKING:
     from hotloop.inference.model import Model, load
     from hotloop.runtime.context import Context
-    from hotloop.training.loop import Run, train
+    from hotloop.training.run import Run, train
 
 __all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "train"]
 
@@ -16,9 +16,9 @@ __all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "train
 _HOMES = {
     "Context": "runtime.context",
     "Model": "inference.model",
-    "Run": "training.loop",
+    "Run": "training.run",
     "load": "inference.model",
-    "train": "training.loop",
+    "train": "training.run",
 }
 
 

@@ -23,7 +23,9 @@ def _take_loading(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _train(**arguments: Any) -> None:
-    print(hotloop.train(**arguments))
+    run = hotloop.train(**arguments)
+    if not run.rank:
+        print(run)
 
 
 def _lines(file: str) -> list[str]:

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from hotloop.inference.model import load
-from hotloop.training.loop import train
+from hotloop.training.run import train
 
 _MODULES = ("argparse", "calendar", "difflib", "inspect", "pprint", "random", "shutil", "statistics", "textwrap")
 _PROMPTS = ("The following", "def ", "A class")

@@ -38,7 +38,7 @@ def _kernels(context: Context) -> str:
     from hotloop.ops.fused import FusedOps
 
     try:
-        works = FusedOps(context).norm(torch.ones(4, device=context.device)).item() == 2
+        works = FusedOps(context).squares(torch.ones(4, device=context.device)).item() == 4
     except DeviceError as error:
         return f"broken: {error} (train with --backend torch)"
     if not works:

@@ -13,6 +13,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("HOTLOOP_CACHE") or user_cache / "hotloop")
 
 
+def sync(*paths: Path) -> None:
+    """Waits until files, or the names in folders, are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a name beside `path` to write to. If the block succeeds, that file is synced and renamed to `path`."""
@@ -20,9 +30,9 @@ def replacing(path: Path) -> Iterator[Path]:
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         yield aside
-        with aside.open("rb+") as file:
-            os.fsync(file.fileno())
+        sync(aside)
         aside.replace(path)
+        sync(path.parent)
     finally:
         aside.unlink(missing_ok=True)
 

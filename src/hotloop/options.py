@@ -42,7 +42,10 @@ class Checked:
 class DeviceOptions(Checked):
     device: str | None = option("device", str, "cpu, cuda or cuda:N; default: the GPU if there is one")
     precision: str | None = option(
-        "device", str, "default: bf16 on a GPU that has it, else fp32", choices=("fp32", "bf16", "fp16", "fp8")
+        "device",
+        str,
+        "default: bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU",
+        choices=("fp32", "bf16", "fp16", "fp8"),
     )
     backend: str = option(
         "device",

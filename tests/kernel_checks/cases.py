@@ -91,7 +91,8 @@ class Maker:
         return torch.tensor(value, dtype=dtype or self.wide, device=self.ops.context.device)
 
     def dropout(self, rate, first_token=0):
-        return Dropout(rate, self.scalar([2**40 + 7, 5], torch.int64), first_token) if rate else None
+        state, first = self.scalar([2**40 + 7, 5], torch.int64), self.scalar(first_token, torch.int32)
+        return Dropout(rate, state, first, first_token % 8 == 0) if rate else None
 
 
 def gradients(**weights):
@@ -143,10 +144,11 @@ def mlp(make, tokens, width, exact=False, bias=True, accumulate=False):
     return made | gradients(up=up.weight, down=down.weight, bias=up.bias)
 
 
-def attention(make, lengths, heads, size, rate=0.0, first_token=0, scale=1.0, bias=True):
+def attention(make, lengths, heads, size, rate=0.0, first_token=0, scale=1.0, bias=True, layer=0):
     width, source = heads * size, make.layer(16, 3 * heads * size, bias)
     qkv, packing = make.normal(sum(lengths), 3 * width, scale=scale), make.ops.pack(make.positions(lengths))
-    out, saved = make.ops.attention(qkv, packing, heads, make.dropout(rate, first_token), make.matrix(width, 16))
+    factor, dropout = size**-0.5 / (layer + 1), make.dropout(rate, first_token)
+    out, saved = make.ops.attention(qkv, packing, heads, factor, dropout, make.matrix(width, 16))
     d_qkv = make.ops.attention_backward(make.normal(*out.shape), saved, source)
     return {"out": out, "d_qkv": d_qkv} | gradients(bias=source.bias)
 
@@ -173,7 +175,7 @@ def update(make, shape, clipping=0.25):
     ops.descend(weights["muon"], direction, 2.0, step)
     ops.nesterov(weights["muon"], momentum, 0.75, step, direction)
     made = {
-        "norm": ops.norm(weights["muon"].gradient.flatten()),
+        "norm": ops.squares(weights["muon"].gradient.flatten()).sqrt(),
         "mean": mean,
         "variance": variance,
         "momentum": momentum,
@@ -181,6 +183,26 @@ def update(make, shape, clipping=0.25):
     for name, weight in weights.items():
         made |= {name: weight.master, f"{name} operand": weight.operand}
     return made | {"direction": direction}
+
+
+def casts(make, size):
+    """From the host, which is pinned where there is a GPU, and from the device; aligned or not."""
+    values, made = torch.randn(size + 1, generator=make.generator), {}
+    sources = {
+        "device": values.to(make.ops.context.device),
+        "host": values.pin_memory() if make.ops.context.on_gpu else values,
+    }
+    for (place, source), dtype, first in [
+        *((each, dtype, 0) for each in sources.items() for dtype in (torch.bfloat16, torch.float16)),
+        (("device", sources["device"]), torch.bfloat16, 1),
+        (("16 bits", sources["device"].bfloat16()), torch.bfloat16, 0),
+        (("16 bits", sources["device"].half()), torch.float16, 1),
+    ]:
+        target = made[f"{place} to {dtype} from {first}"] = torch.ones(
+            size + 2, dtype=dtype, device=make.ops.context.device
+        )
+        make.ops.cast(source[first : first + size], target[first : first + size])
+    return made
 
 
 def stacks(make, count, rows, columns):
@@ -217,7 +239,7 @@ def cached_attention(make, positions, heads, size, scale=1.0):
     for slot, position in zip(range(len(positions), 0, -1), positions, strict=True):
         cache[slot, :, :, position:] = torch.nan
     qkv, places = make.normal(len(positions), 3 * heads * size, scale=scale), make.scalar(positions, torch.int32)
-    first, again = (ops.attend_cached(qkv, cache, slots, places) for _ in range(2))
+    first, again = (ops.attend_cached(qkv, cache, slots, places, size**-0.5) for _ in range(2))
     return {"first": first, "again": again, "cache": cache.nan_to_num()}
 
 
@@ -268,9 +290,9 @@ SMALL = {
     "mlp": partial(in_one_pass, case=mlp, tokens=150, width=80),
     "mlp, exact, no biases": partial(mlp, tokens=50, width=24, exact=True, bias=False, accumulate=True),
     "attention": partial(attention, lengths=[256, 256], heads=2, size=64),
-    "attention, packed": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=3, size=24, bias=False),
+    "attention, packed": partial(attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=3, size=24, bias=False, layer=2),
     "attention, packed, head size 64": partial(
-        attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=2, size=64, bias=False
+        attention, lengths=[1, 50, 200, 5, 1, 63, 130], heads=2, size=64, bias=False, layer=1
     ),
     "attention, huge scores": partial(attention, lengths=[150], heads=2, size=64, scale=9.0),
     "attention, wide heads": partial(attention, lengths=[70, 100], heads=1, size=128),
@@ -283,6 +305,7 @@ SMALL = {
     "update": partial(update, shape=(3, 40, 144)),
     "update after one pass": partial(in_one_pass, case=update, shape=(3, 40, 144)),
     "update, skipped": partial(update, shape=(3, 40, 144), clipping=0.0),
+    "casts": partial(casts, size=4099),
     "stacks": partial(stacks, count=3, rows=72, columns=288),
     "decoding, products": partial(skinny, rows=1, width=80),
     "decoding, products in 8 bits": partial(skinny, rows=2, width=80, exact=True, in_8_bits=True),

@@ -41,7 +41,7 @@ def context(request, monkeypatch):
 
 
 def error(values, exact):
-    return ((values.double() - exact).norm() / exact.norm().clamp(min=1e-30)).item()
+    return ((values.double() - exact).norm() / exact.double().norm().clamp(min=1e-30)).item()
 
 
 def assert_matches_twin(case, context, fp8=False):

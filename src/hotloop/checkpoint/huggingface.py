@@ -44,7 +44,7 @@ def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -
         write_text(folder / name, text)
 
 
-def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int) -> None:
+def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int, val_loss: float | None = None) -> None:
     """Replaces the weights atomically. transformers' GPT-2 always has biases, so absent ones are written as zeros."""
     zeros = {
         name.removesuffix("weight") + "bias": torch.zeros(tensor.shape[-1])
@@ -56,7 +56,16 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int) -> Non
     }
     with replacing(folder / WEIGHTS) as aside:
         try:
-            save_file(named, aside, metadata={"format": "pt", "step": str(step)})
-        except SafetensorError as error:  # its class for a full disk too
-            raise OSError(None, str(error), str(folder / WEIGHTS)) from error
-        aside.chmod((folder / "config.json").stat().st_mode)  # safetensors writes for its owner only
+            save_tensors(named, aside, step=str(step), val_loss=json.dumps(val_loss))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(folder / WEIGHTS)) from error
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors writes for its owner only
+    try:
+        save_file(dict(tensors), path, metadata={"format": "pt"} | metadata)
+    except SafetensorError as error:  # its class for a full disk too
+        raise OSError(None, str(error), str(path)) from error
+    path.chmod(usual)

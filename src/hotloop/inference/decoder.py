@@ -19,6 +19,7 @@ from hotloop.inference.scoring import rank
 from hotloop.model.gpt2 import GPT2
 from hotloop.ops.protocol import DecodingOps
 from hotloop.runtime.device import available_memory
+from hotloop.runtime.fp8 import Operand
 from hotloop.runtime.transfer import Arriving, send
 
 _USUAL_SLOTS = 64
@@ -88,15 +89,16 @@ class Decoder:
     def _step(self, rows: int, step: int) -> None:
         slots, positions = self._places[0, :rows], self._places[1 + step, :rows]
 
-        def attend(cache: Tensor, qkv: Tensor, *_: Any) -> tuple[Tensor, None]:
-            return self._ops.attend_cached(qkv, cache, slots, positions), None
+        def attend(layer: int, qkv: Tensor, *_: Any) -> tuple[Operand, None]:
+            scale = self._model.config.attention_scale(layer)
+            return self._ops.attend_cached(qkv, self._cache[layer], slots, positions, scale), None
 
-        attends = [partial(attend, layer) for layer in self._cache]
+        attends = [partial(attend, layer) for layer in range(len(self._cache))]
         self._pick(self._model.hidden(self._tokens[step, :rows], positions, attends), step)
 
     def _pick(self, x: Tensor, step: int) -> None:
         logits, controls = self._logits[: len(x)], self._controls[:, : len(x)]
-        self._ops.head(x, self._model.weights.tokens, logits)
+        self._ops.head(x, self._model.weights.head, logits)
         picked = self._tokens[1 + step, : len(x)]
         self._ops.sample(logits[:, : self._vocabulary], controls[:3], controls[3 + step], picked)
 

@@ -21,6 +21,7 @@ from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.inference.request import Piece, Request
 from hotloop.inference.scoring import Passage, Scorer, Scores
 from hotloop.model.gpt2 import GPT2
+from hotloop.model.layout import MATRICES
 from hotloop.model.parameters import Parameters
 from hotloop.ops.choice import choose_decoding_ops, choose_ops, choose_precision
 from hotloop.ops.integers import round_to_8_bits
@@ -48,13 +49,13 @@ class Model:
         self.config = config = source.config()
         self.tokenizer, tensors = source.tokenizer(config, options.tokenizer), source.tensors(config)
         with self._on_device():
-            ops = choose_ops(self._context, dtype, config.width, config.heads, options.backend)
+            ops = choose_ops(self._context, dtype, config.width, config.heads, options.backend, config.mlp_width)
             parameters = Parameters(config, ops, trainable=False)
             if options.weight_bits == 8:  # for every path, so that evaluation measures what generation uses
-                matrices = tuple(f"{name}.weight" for name in parameters.matrix_names)
+                matrices = tuple(f"{name}.weight" for name in MATRICES)
                 tensors |= {name: round_to_8_bits(x.float()) for name, x in tensors.items() if name.endswith(matrices)}
             parameters.load(tensors)
-            if not parameters.master.sum().isfinite():
+            if not parameters.are_finite():
                 raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
             self._gpt2 = GPT2(ops, config, parameters.weights())
 

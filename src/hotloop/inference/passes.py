@@ -52,8 +52,8 @@ class Packer:
         tokens, positions, slots = self._inputs[:, :rows]
         attends = None
         if self._cache is not None:
-            packed = self._model.packed(positions)
-            attends = [partial(_keeping, packed, layer, slots, positions) for layer in self._cache]
+            layers = zip(self._model.packed(positions), self._cache, strict=True)
+            attends = [partial(_keeping, *layer, slots, positions) for layer in layers]
         self._hidden[:rows] = self._model.hidden(tokens, positions, attends)
 
     def hidden(self, documents: Sequence[Ids], rows: Ids, slots: Sequence[int] = ()) -> Tensor:

@@ -96,9 +96,9 @@ class Scorer:
     def _rank(self, x: Tensor, targets: Tensor, top: int) -> tuple[Tensor, ...]:
         ops, config = self._model.ops, self._model.config
         logits = ops.context.empty(len(x), config.padded_vocabulary)
-        ops.head(x, self._model.weights.tokens, logits)
+        ops.head(x, self._model.weights.head, logits)
         return rank(logits[:, : config.vocabulary], targets, top)
 
     def _find_losses(self, rows: int) -> None:
         model, x, targets = self._model, self._x[:rows], self._targets[:rows]
-        self._losses[:rows] = model.ops.head_loss(x, model.weights.tokens, model.config.vocabulary, targets)
+        self._losses[:rows] = model.ops.head_loss(x, model.weights.head, model.config.vocabulary, targets)

@@ -145,12 +145,13 @@ def descend_kernel(
     _publish(stack, w)
 
 
-def norm(context: Context, x: Tensor) -> Tensor:
-    """The length of the flat vector `x`, in float32."""
+def squares(context: Context, x: Tensor) -> Tensor:
+    """The sum of squares of the flat vector `x`, in float32."""
     block = 16384 // x.itemsize
     partials = context.empty(context.resident_grid(triton.cdiv(len(x), block), 6))  # leaves room for the side stream
-    context.launch(squares_kernel, (len(partials),), x, partials, len(x), block, num_warps=8)
-    return partials.sum().sqrt()
+    if len(x):
+        context.launch(squares_kernel, (len(partials),), x, partials, len(x), block, num_warps=8)
+    return partials.sum()
 
 
 def sweep(

@@ -24,15 +24,14 @@ def largest_head_size(facts: Facts) -> int:
 def choose_precision(facts: Facts, precision: str | None) -> torch.dtype:
     """The type of the activations. With fp8 that is bf16: only the operands of products are narrower."""
     has_bf16 = facts.capability >= 80
-    if precision == "fp16":
-        raise UserError("This release does not run in fp16. Use --precision bf16 or fp32.")
     if precision == "fp8" and facts.capability not in (89, 90):
         raise UserError(
             f"--precision fp8 needs a Hopper or Ada GPU (H100, L40S, RTX 4090), not this {facts.name}. Leave it out."
         )
     if precision == "bf16" and facts.capability and not has_bf16:
-        raise UserError(f"{facts.name} has no bf16, which needs compute capability 8.0. Use --precision fp32.")
-    return torch.bfloat16 if precision in ("bf16", "fp8") or (precision is None and has_bf16) else torch.float32
+        raise UserError(f"{facts.name} has no bf16, which needs compute capability 8.0. Use --precision fp16.")
+    name = precision or ("bf16" if has_bf16 else "fp16" if facts.capability else "fp32")
+    return {"fp32": torch.float32, "fp16": torch.float16}.get(name, torch.bfloat16)
 
 
 def machine_obstacle(facts: Facts) -> str | None:
@@ -57,21 +56,25 @@ def machine_obstacle(facts: Facts) -> str | None:
     return None
 
 
-def model_obstacle(facts: Facts, dtype: torch.dtype, width: int, heads: int) -> str | None:
+def model_obstacle(facts: Facts, dtype: torch.dtype, width: int, heads: int, inner: int = 0) -> str | None:
     if dtype != torch.bfloat16:
         return "the kernels compute in bf16 (use --precision bf16)"
     if width > MAX_WIDTH:
         return f"the kernels take widths up to {MAX_WIDTH}, not {width}"
+    if inner % 16:
+        return f"the kernels need an MLP width that is a multiple of 16, not {inner}"
     size, largest = width // heads, largest_head_size(facts)
     if size % 8 or size > largest:
         return f"the kernels need a head size (width / heads) that is a multiple of 8 up to {largest}, not {size}"
     return None
 
 
-def choose_ops(context: Context, dtype: torch.dtype, width: int, heads: int, backend: str = "auto") -> Ops:
+def choose_ops(
+    context: Context, dtype: torch.dtype, width: int, heads: int, backend: str = "auto", inner: int = 0
+) -> Ops:
     if backend == "torch" or (backend == "auto" and not context.on_gpu):
         return TwinOps(context, dtype)
-    obstacle = machine_obstacle(context.facts) or model_obstacle(context.facts, dtype, width, heads)
+    obstacle = machine_obstacle(context.facts) or model_obstacle(context.facts, dtype, width, heads, inner)
     if obstacle is None:
         from hotloop.ops.fused import FusedOps
 

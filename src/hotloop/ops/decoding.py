@@ -69,8 +69,8 @@ class FusedDecodingOps(FusedOps):
             return super().linear_gelu(x, layer, exact, reader)
         return self._skinny(x, layer, epilogues.GELU_EXACT if exact else epilogues.GELU_TANH), None
 
-    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
-        return attention.attend_cached(self.context, qkv, cache, slots, positions, self._ended)
+    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Tensor:
+        return attention.attend_cached(self.context, qkv, cache, slots, positions, scale, self._ended)
 
     def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
         if len(x) > 1:

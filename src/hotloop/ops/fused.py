@@ -14,6 +14,7 @@ from torch import Tensor
 from hotloop import kernels
 from hotloop.kernels import embedding, layer_norm, loss, optimizer
 from hotloop.kernels.attention import launch as attention
+from hotloop.kernels.cast import cast
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.sums import add_partials
@@ -147,10 +148,10 @@ class FusedOps:
         return attention.pack(self.context, positions)
 
     def attention(
-        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
+        self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         fp8_out = self._fp8(len(qkv), qkv.shape[1] // 3, reader.input_scale, FORWARD)
-        saved = attention.attention(self.context, qkv, packing, heads, dropout, fp8_out)
+        saved = attention.attention(self.context, qkv, packing, heads, scale, dropout, fp8_out)
         return fp8_out or saved.out, saved
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
@@ -179,8 +180,11 @@ class FusedOps:
             matmul(self.context, *loss.cross_entropy_backward(self.context, *arguments), table.gradient, epilogue)
         return losses, d_x
 
-    def norm(self, x: Tensor) -> Tensor:
-        return optimizer.norm(self.context, x)
+    def cast(self, source: Tensor, target: Tensor) -> None:
+        cast(self.context, source, target)
+
+    def squares(self, x: Tensor) -> Tensor:
+        return optimizer.squares(self.context, x)
 
     def _sweep(self, kernel: object, weight: Weight, *rest: object) -> None:
         optimizer.sweep(self.context, kernel, weight.master, weight.operand, weight.middle, *rest)

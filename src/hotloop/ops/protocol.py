@@ -102,7 +102,7 @@ class Ops(Protocol):
         """What `embed_backward` needs to know of the ids. Called early, so that it can be worked out meanwhile."""
 
     def embed_backward(self, d_out: Tensor, index: Saved, token_table: Weight, position_table: Weight) -> None:
-        """Always adds to the token table's gradient, which the head has started."""
+        """Always adds to the token table's gradient, which a tied head has started."""
 
     def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
         """Returns the stream's sum and its layer norm."""
@@ -126,8 +126,9 @@ class Ops(Protocol):
         """What attention needs to know of documents laid end to end, in each of which positions count from 0."""
 
     def attention(
-        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
-    ) -> tuple[Operand, Saved]: ...
+        self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
+    ) -> tuple[Operand, Saved]:
+        """The scores are multiplied by `scale`."""
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         """`source` is the layer that made `qkv`."""
@@ -145,8 +146,11 @@ class Ops(Protocol):
 
     # The update. Weights are stacks (count, rows, columns), and an op that changes one rewrites its `operand`.
 
-    def norm(self, x: Tensor) -> Tensor:
-        """The length of a flat vector."""
+    def cast(self, source: Tensor, target: Tensor) -> None:
+        """Copies between contiguous tensors, and rounds to the target's type. The source may be pinned on the host."""
+
+    def squares(self, x: Tensor) -> Tensor:
+        """The sum of those of a flat vector."""
 
     def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None: ...
 
@@ -166,7 +170,7 @@ class Ops(Protocol):
 class DecodingOps(Ops, Protocol):
     """For one new token of each of several texts."""
 
-    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Operand:
         """Adds each row's key and value to `cache`, (slots, 2, heads, context, size), and attends to all up to them."""
 
     def sample(self, logits: Tensor, settings: Tensor, draws: Tensor, out: Tensor) -> None:

@@ -41,15 +41,15 @@ def _store_product(gradient: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> 
         gradient.copy_(a @ b)
 
 
-def _attend(qkv: Tensor, first: int, length: int, heads: int, dropout: Dropout | None) -> Tensor:
+def _attend(qkv: Tensor, first: int, length: int, heads: int, scale: float, dropout: Dropout | None) -> Tensor:
     """Causal attention within documents of one `length`, which start at token `first`."""
     q, k, v = (x.transpose(1, 2) for x in qkv.view(len(qkv) // length, length, 3, heads, -1).unbind(2))
     if dropout is None:
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
     else:  # PyTorch's fused attention would draw a mask of its own
         wide = torch.promote_types(q.dtype, torch.float32)
         future = torch.full((length, length), -torch.inf, dtype=wide, device=q.device).triu(1)
-        weights = ((q.to(wide) * q.shape[-1] ** -0.5) @ k.to(wide).mT + future).softmax(-1)
+        weights = ((q.to(wide) * scale) @ k.to(wide).mT + future).softmax(-1)
         tokens = torch.arange(first, first + len(qkv), device=q.device).view(-1, 1, length)
         head = torch.arange(heads, device=q.device)[:, None]
         survivors = kept(dropout, tokens, head, dropout.first_token + tokens[..., :1], length)
@@ -146,7 +146,7 @@ class TwinOps:
         return [(length, length * len(list(documents))) for length, documents in groupby(lengths)]
 
     def attention(
-        self, qkv: Tensor, packing: Saved, heads: int, dropout: Dropout | None, reader: Weight
+        self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         """The one op that uses autograd, which is the public way to PyTorch's fused attention backward."""
         with torch.enable_grad():
@@ -154,7 +154,7 @@ class TwinOps:
             first, mixed = 0, []
             runs = leaf.split([size for _, size in packing]) if len(packing) > 1 else [leaf]
             for (length, size), run in zip(packing, runs, strict=True):
-                mixed.append(_attend(run, first, length, heads, dropout))
+                mixed.append(_attend(run, first, length, heads, scale, dropout))
                 first += size
             out = torch.cat(mixed) if len(mixed) > 1 else mixed[0]  # pretraining has one run, and is spared the copies
         return self._operand(out.detach(), reader.input_scale), (out, leaf)
@@ -163,12 +163,12 @@ class TwinOps:
         out, leaf = saved
         return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
 
-    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor) -> Tensor:
+    def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Tensor:
         by_head, mixed = qkv.view(len(qkv), 3, cache.shape[2], 1, -1), []
         for row, slot, position in zip(by_head, slots.tolist(), positions.tolist(), strict=True):
             seen = cache[slot, :, :, : position + 1]
             seen[:, :, position:] = row[1:]
-            mixed.append(F.scaled_dot_product_attention(row[:1], seen[:1], seen[1:]))
+            mixed.append(F.scaled_dot_product_attention(row[:1], seen[:1], seen[1:], scale=scale))
         return torch.cat(mixed).flatten(1)
 
     def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
@@ -203,9 +203,13 @@ class TwinOps:
             d_x.append(d_logits @ matrix)
         return torch.cat(losses), torch.cat(d_x)
 
-    def norm(self, x: Tensor) -> Tensor:
-        # In pieces: on a CPU, one long float32 norm loses its small terms.
-        return torch.stack([piece.square().sum() for piece in x.split(1 << 22)]).sum().sqrt()
+    def cast(self, source: Tensor, target: Tensor) -> None:
+        for row, copy in zip(*(torch.atleast_2d(x) for x in (source, target)), strict=True):
+            copy.copy_(row)  # a row at a time, since a copy to a GPU may take room for its source there
+
+    def squares(self, x: Tensor) -> Tensor:
+        # In pieces: on a CPU, one long float32 sum loses its small terms.
+        return torch.stack([piece.square().sum() for piece in x.split(1 << 22)]).sum()
 
     def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
         if update.clipping > 0:
@@ -241,7 +245,7 @@ class TwinOps:
     def quadratic(self, a: Tensor, coefficients: Tensor) -> Tensor:
         c0, c1, c2 = coefficients.T[..., None, None]
         result: Tensor = c0 * torch.eye(a.shape[1], device=a.device) + c1 * a + c2 * (a @ a)
-        return result.to(self.dtype)
+        return result.to(a.dtype)
 
     def _publish(self, weight: Weight) -> None:
         values = weight.master if weight.middle is None else weight.master - weight.middle
@@ -249,5 +253,5 @@ class TwinOps:
             fp8 = narrowed(values, weight.fp8.scale, FORWARD)
             weight.fp8.rows.copy_(fp8.rows)
             weight.fp8.flipped.copy_(fp8.flipped)
-        elif weight.working.dtype != weight.master.dtype:
+        elif weight.working.data_ptr() != weight.master.data_ptr():
             weight.working.copy_(values)

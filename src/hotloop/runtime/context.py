@@ -96,9 +96,11 @@ class Context:
 
     def choose(self, problem: Any) -> str:
         """The planned candidate for a problem. An untuned one gets its first, and is noted for the tuner."""
-        if problem.name not in self.plan:
+        candidates = list(problem.candidates(self.facts))
+        if self.plan.get(problem.name) not in candidates:  # a checkpoint's plan may be from another release
+            self.plan.pop(problem.name, None)
             self.untuned.add(problem)
-        return self.plan.get(problem.name) or next(iter(problem.candidates(self.facts)))
+        return self.plan.get(problem.name) or str(candidates[0])
 
     def resident_grid(self, work: int, per_multiprocessor: int = 1) -> int:
         """How many programs to launch if all are to run at once, and to share `work` items by looping."""

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _PEAK_FLOPS = {
     "NVIDIA A100-SXM4-40GB": 312e12,
     "NVIDIA A100-SXM4-80GB": 312e12,
 }
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,10 @@ def find_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def available_memory(device: torch.device) -> int:
-    """In bytes: what is free on a GPU, and all that there is on the host."""
+    """In bytes: what PyTorch may still take on a GPU, and all that the host or its container has."""
     if device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+        limits = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.exists()]
+        return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    return int(allowed) - torch.cuda.memory_allocated(device)

@@ -1,5 +1,6 @@
 """Capturing work as a CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,13 +13,18 @@ def capture(work: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGrap
 
     What `work` allocates comes from `pool`, or from a new one, and keeps its address for every replay.
     """
-    graph = torch.cuda.CUDAGraph()
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     graph.capture_begin(pool, capture_error_mode="thread_local")
+    gc.disable()  # freeing an old graph or pinned buffer would spoil the capture
     try:
         work()
     except BaseException:
         with suppress(RuntimeError):  # a capture cut short does not end cleanly, and that would hide the cause
             graph.capture_end()
         raise
-    graph.capture_end()
+    else:
+        graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
     return graph

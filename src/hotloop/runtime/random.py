@@ -11,7 +11,8 @@ PHILOX_ROUNDS = 7  # the fewest with which Philox-4x32 passes BigCrush
 class Dropout:
     rate: float
     state: Tensor  # a row of `Context.reserve`: the Philox seed and offset
-    first_token: int = 0  # where this micro-batch starts in the whole batch
+    first_token: Tensor  # where this micro-batch starts in the whole batch
+    aligned: bool  # whether that is always a multiple of eight
 
     @property
     def threshold(self) -> int:

@@ -1,7 +1,27 @@
 """Copies between host and device that keep neither waiting."""
 
+import math
+import mmap
+import weakref
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from hotloop.errors import UserError
+
+
+def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:
+    """For large buffers. PyTorch's own pinned memory comes in powers of two, which wastes up to half of it."""
+    size = math.prod(shape) * dtype.itemsize
+    if not (pinned and size):
+        return torch.zeros(shape, dtype=dtype)
+    pages, runtime = mmap.mmap(-1, size), torch.cuda.cudart()
+    array = np.frombuffer(pages, np.uint8)
+    if int(runtime.cudaHostRegister(array.ctypes.data, size, 0)):
+        raise UserError(f"Cannot pin {size / 2**30:,.1f} GiB of host memory. Free some, or use a smaller model.")
+    weakref.finalize(array, lambda address, _: runtime.cudaHostUnregister(address), array.ctypes.data, pages)
+    return torch.from_numpy(array).view(dtype).view(shape)
 
 
 def send(values: Tensor, target: Tensor) -> Tensor:

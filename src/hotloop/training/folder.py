@@ -1,110 +1,188 @@
-"""The run folder: a Hugging Face model, its metrics, and a record of how it was made."""
+"""The run folder: a Hugging Face model, its metrics, its checkpoints, and a record of how it was made."""
 
 import json
+import math
 import os
+import shutil
 import tempfile
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import NamedTuple, Self, TextIO
 
-import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hotloop.checkpoint.huggingface import write_description, write_weights
+from hotloop.checkpoint.huggingface import WEIGHTS, write_description, write_weights
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
-from hotloop.files import write_text
-from hotloop.model.parameters import Parameters
-from hotloop.training.recipe import Recipe
+from hotloop.files import sync, write_text
+from hotloop.model.config import ModelConfig
+from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Record, check_format
 
-FORMAT_VERSION = 1
 SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
+_RECORD, _METRICS, _LOCK = "hotloop.json", "metrics.jsonl", ".lock"
+_LEFT_BY_A_KILL = ".*.partial", ".tmp??????"  # the second is safetensors' own
 
 
-def _occupied(path: Path) -> UserError:
-    return UserError(f"{path} is not an empty folder, and would be overwritten. Choose another --out, or remove it.")
+class Kept(NamedTuple):
+    """Which weights the folder holds."""
 
-
-def check_usable(path: Path) -> None:
-    """Refuses a folder that holds something or cannot be written. Leaves no trace."""
-    nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
-    if nearest == path and (not path.is_dir() or any(path.iterdir())):
-        raise _occupied(path)
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UserError(f"Cannot write in {nearest}: {error.strerror}. Choose another --out.") from error
+    step: int = 0
+    val_loss: float | None = None
 
 
 class RunFolder:
-    """Writes nothing until a step has finished, so a run that dies before then is not in the next one's way."""
+    """A new one is not made until a step has finished, so a run that dies before then is not in the next one's way.
 
-    def __init__(self, path: Path, recipe: Recipe, tokenizer: Tokenizer) -> None:
-        self.path, self._recipe, self._tokenizer = path, recipe, tokenizer
+    All that is slow to write is written by one thread, in order. Until `wait`, it reads the tensors that it was given.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints, self.kept = path, Checkpoints(path / "checkpoints"), Kept()
+        self._record: Record = {}
+        self._closing, self._lock = ExitStack(), FileLock(path / _LOCK, thread_local=False)
         self._metrics: TextIO | None = None
         self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self._writing: list[Future[None]] = []
         self._written_at = time.monotonic()
-        self._copy: Tensor | None = None  # of the masters, on the host
-        self._unwritten: tuple[dict[str, Tensor], dict[str, Any]] | None = None  # its views, and their record
+        self._unwritten: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._write()
-        self._writer.shutdown()
-        if self._metrics:
-            self._metrics.close()
-        self._wait()
+        with self._closing, self._writer:
+            self._write_weights()
+            self.wait()
 
-    def _claim(self) -> TextIO:
-        """The metrics file. It is created first and exclusively: of two runs on one folder, only one gets it."""
-        if self._metrics is None:
+    def inspect(self) -> Record | None:
+        """The record of the run that is there, whose folder is then held. Refuses one that holds anything else."""
+        nearest = next(place for place in (self.path, *self.path.parents) if os.path.lexists(place))
+        if nearest == self.path and not (self.path.is_dir() and (self.path / _RECORD).exists()):
+            self._check_empty()
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise UserError(f"Cannot write in {nearest}: {error.strerror}. Choose another --out.") from error
+        if not (self.path / _RECORD).exists():
+            return None
+        self._hold()
+        try:
+            record = check_format(json.loads((self.path / _RECORD).read_bytes()), self.path)
+            self._record = {name: record[name] for name in ("identity", "checkpointed")}
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{self.path / _RECORD} is damaged. Restore it, or choose another --out.") from error
+        try:  # the weights' file is the authority on itself: it may be newer than any record
+            with safe_open(self.path / WEIGHTS, "pt") as weights:
+                self.kept = Kept(*(json.loads(weights.metadata().get(name, "null")) for name in Kept._fields))
+        except (FileNotFoundError, SafetensorError):
+            self.kept = Kept()
+        return self._record
+
+    def _check_empty(self) -> None:
+        ours = (_LOCK, *_LEFT_BY_A_KILL)
+        if not self.path.is_dir() or not all(any(map(file.match, ours)) for file in self.path.iterdir()):
+            raise UserError(
+                f"{self.path} is not an empty folder, and would be overwritten. Choose another --out, or remove it."
+            )
+
+    def _hold(self) -> None:
+        try:
+            self._closing.enter_context(self._lock.acquire(blocking=False))
+        except Timeout as error:
+            raise UserError(
+                f"Another process is training into {self.path}. Stop it, or choose another --out."
+            ) from error
+
+    def check_room(self, model: int, checkpoint: int, checkpoints: int) -> None:
+        """In bytes, and how many will be made. Each file is written beside the one that it replaces."""
+        replaced = [self.path / WEIGHTS, *self.checkpoints.folder.rglob("*.safetensors")]
+        needed = 2 * model + min(KEPT + 1, checkpoints + len(self.checkpoints.present())) * checkpoint
+        needed -= sum(file.stat().st_size for file in replaced if file.exists())
+        free = shutil.disk_usage(next(place for place in (self.path, *self.path.parents) if place.exists())).free
+        if needed > free:
+            raise UserError(
+                f"The weights and checkpoints need {needed / 2**30:,.1f} GiB more in {self.path}, and its disk has "
+                f"{free / 2**30:,.1f} free. Make room, or choose an --out on another disk."
+            )
+
+    def begin(self, record: Record, step: int) -> None:
+        """Takes the folder for a run that goes on after `step`."""
+        if not self._record:
             self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._metrics = (self.path / "metrics.jsonl").open("x", buffering=1)
-            except FileExistsError as error:
-                raise _occupied(self.path) from error
-        return self._metrics
+            self._hold()
+            self._check_empty()
+        for pattern in _LEFT_BY_A_KILL:
+            for left in self.path.glob(pattern):
+                left.unlink()
+        self._note({"checkpointed": False} | self._record | record | self.kept._asdict())
+        with (self.path / _METRICS).open("a+b") as file:
+            file.seek(0)
+            end = 0
+            while (line := file.readline()).endswith(b"\n") and _step_of(line) <= step:
+                end += len(line)
+            file.truncate(end)
+        self._metrics = self._closing.enter_context((self.path / _METRICS).open("a", buffering=1))
 
-    def _wait(self) -> None:
-        if self._writing:
-            self._writing.result()
+    def _note(self, changes: Record) -> None:
+        self._record = {"format": FORMAT_VERSION} | self._record | changes
+        write_text(self.path / _RECORD, json.dumps(self._record, indent=2) + "\n")
 
-    def log(self, metrics: dict[str, Any]) -> None:
+    def wait(self, block: bool = True) -> None:
+        """Raises what writing met."""
+        while self._writing and (block or self._writing[0].done()):
+            self._writing.pop(0).result()
+
+    def log(self, metrics: Record) -> None:
         """JSON has no NaN or infinity, so a figure that is not finite is written as null."""
-        line = {name: value if value - value == 0 else None for name, value in metrics.items()}
-        self._claim().write(json.dumps(line) + "\n")
-        if self.write_is_due:
-            self._write()
+        assert self._metrics
+        self._metrics.write(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}) + "\n")
+        self.wait(block=False)
+        if time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES:
+            self._write_weights()
 
-    @property
-    def write_is_due(self) -> bool:
-        return time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES
+    def release_weights(self) -> None:
+        """Call it before changing the tensors that `keep` was given. A copy that is cut short must not be written."""
+        self.wait()
+        self._unwritten = None
 
-    def keep(self, parameters: Parameters, step: int, val_loss: float | None, plan: dict[str, Any]) -> None:
-        """Copies the weights as they are now. They are written in the background when that is due, or at the end."""
-        self._claim()
-        self._wait()
-        self._unwritten = None  # a copy that is cut short must not be written
-        master = parameters.master
-        if self._copy is None:  # into pinned memory, a copy takes about as long as a small step
-            self._copy = torch.empty_like(master, device="cpu", pin_memory=master.is_cuda)
-        record = {"format": FORMAT_VERSION, "step": step, "val_loss": val_loss, "recipe": asdict(self._recipe)}
-        self._unwritten = parameters.named(self._copy.copy_(master)), record | plan
-
-    def _write(self) -> None:
-        if self._unwritten is None:
-            return
-        (weights, record), first = self._unwritten, self._writing is None
+    def keep(self, weights: Mapping[str, Tensor], kept: Kept, config: ModelConfig, tokenizer: Tokenizer) -> None:
+        """They are written when that is due, before a checkpoint, or at the end."""
 
         def write() -> None:
-            if first:
-                write_description(self.path, self._recipe.model, self._tokenizer)
-            write_weights(self.path, weights, record["step"])
-            write_text(self.path / "hotloop.json", json.dumps(record, indent=2) + "\n")
+            if not (self.path / WEIGHTS).exists():
+                write_description(self.path, config, tokenizer)
+            write_weights(self.path, weights, *kept)
+            self._note(kept._asdict())
 
-        self._unwritten, self._written_at, self._writing = None, time.monotonic(), self._writer.submit(write)
+        self.kept, self._unwritten = kept, write
+
+    def _write_weights(self) -> None:
+        if self._unwritten:
+            self._writing.append(self._writer.submit(self._unwritten))
+            self._unwritten, self._written_at = None, time.monotonic()
+
+    def save(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """A checkpoint. Resuming will not make the weights and metrics before it again, so those come first."""
+        self._write_weights()
+        earlier = list(self._writing)
+
+        def write() -> None:
+            for each in earlier:
+                each.result()
+            sync(self.path / _METRICS)
+            self.checkpoints.write(step, record, files)
+            self._note({"checkpointed": True})
+
+        self._writing.append(self._writer.submit(write))
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, TypeError, KeyError):  # not ours, or damaged: it stays
+        return 0

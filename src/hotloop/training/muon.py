@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from hotloop.model.config import ModelConfig
-from hotloop.model.parameters import Parameters
-from hotloop.ops.protocol import Update
+from hotloop.ops.protocol import Ops, Update, Weight
 
 _BETA = 0.95
 _ITERATIONS = 5
@@ -13,18 +12,18 @@ _POLYNOMIAL = (3.4445, -4.7750, 2.0315)  # Keller Jordan's: steep at zero, at th
 
 
 def flops_per_step(config: ModelConfig) -> int:
-    return _ITERATIONS * 60 * config.layers * config.width**3
+    return _ITERATIONS * config.layers * config.width**2 * (28 * config.width + 8 * config.mlp_width)
 
 
 class Muon:
-    def __init__(self, parameters: Parameters, momentum: Tensor) -> None:
-        self.parameters, self.momentum = parameters, momentum
-        self._polynomial = momentum.new_tensor(_POLYNOMIAL)
-        self._powers = momentum.new_tensor([-0.5, -1.5, -2.5])
+    def __init__(self, ops: Ops, wide: torch.dtype) -> None:
+        self._polynomial = torch.tensor(_POLYNOMIAL, dtype=wide, device=ops.context.device)
+        self._powers = self._polynomial.new_tensor([-0.5, -1.5, -2.5])
+        self._dtype = wide if ops.dtype == torch.float16 else ops.dtype  # squared gradients are too small for fp16
 
-    def orthogonalise(self, x: Tensor) -> Tensor:
+    def orthogonalise(self, ops: Ops, x: Tensor) -> Tensor:
         """Newton-Schulz on a stack: x <- p(x x.T) x takes singular values below 1 towards 1. Overwrites `x`."""
-        ops, (count, rows, columns) = self.parameters.ops, x.shape
+        count, rows, columns = x.shape
         wide = rows <= columns  # the Gram matrix is taken on the short side
         gram, spare = x.new_empty(count, min(rows, columns), min(rows, columns)), torch.empty_like(x)
         coefficients = self._polynomial.repeat(count, 1)
@@ -39,17 +38,14 @@ class Muon:
             x, spare = spare, x
         return x
 
-    def apply(self, update: Update) -> None:
-        p = self.parameters
-        for name in p.matrix_names:
-            weight = p.stack(name)
-            layers, rows, columns = weight.master.shape
-            direction = p.ops.context.empty(rows, layers, columns, dtype=p.ops.dtype).transpose(0, 1)
-            p.ops.nesterov(weight, p.stacked(self.momentum, name), _BETA, update, direction)
-            # Queries, keys and values are three matrices. With all layers side by side, they are evenly spaced.
-            part = columns // 3 if name == "attn.c_attn" else columns
-            direction = _recut(self.orthogonalise(_recut(direction, part)), columns)
-            p.ops.descend(weight, direction, max(1, part / rows) ** 0.5, update)
+    def descend(self, ops: Ops, weight: Weight, momentum: Tensor, parts: int, update: Update) -> None:
+        """Each matrix of the stack is really `parts` side by side, as queries, keys and values are."""
+        layers, rows, columns = weight.master.shape
+        direction = ops.context.empty(rows, layers, columns, dtype=self._dtype).transpose(0, 1)
+        ops.nesterov(weight, momentum, _BETA, update, direction)
+        # With all layers side by side too, the parts are evenly spaced.
+        direction = _recut(self.orthogonalise(ops, _recut(direction, columns // parts)), columns)
+        ops.descend(weight, direction, max(1, columns / parts / rows) ** 0.5, update)
 
 
 def _recut(stack: Tensor, columns: int) -> Tensor:

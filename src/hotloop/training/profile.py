@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,7 @@ _PARTS = {
     "Norms, forward": ("add_norm",),
     "Norms, backward": ("add_norm_backward",),
     "Embeddings": ("index", "embed", "embed_backward"),
-    "Clipping and update": ("norm", "adamw", "nesterov", "descend"),
+    "Clipping and update": ("squares", "adamw", "nesterov", "descend"),
     "Muon's products": ("batched_matmul", "quadratic"),
 }
 _PART_OF = {op: part for part, names in _PARTS.items() for op in names}
@@ -57,7 +58,7 @@ class _Timed:
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
         self._marking: list[tuple[str, _Moment]] = []
-        self.marks: list[tuple[str, _Moment]] = []  # of a whole step, without ops that are called outside it
+        self.passes: list[list[tuple[str, _Moment]]] = []  # the marks of each that has run, until this is cleared
 
     def __getattr__(self, name: str) -> Any:
         return partial(self._call, name) if name in _PART_OF else getattr(self._ops, name)
@@ -70,13 +71,21 @@ class _Timed:
             self._marking.append((_PART_OF[name], _Moment(context)))
         return result
 
-    def prepare(self, train: Callable[[], None], score: Callable[[], None]) -> list[Callable[[], None]]:
-        def marked() -> None:
-            self._marking = [("", _Moment(self._ops.context))]
-            train()
-            self.marks = list(self._marking)
+    def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
+        """The last work is validation's, which is not run."""
+        marks: dict[int, list[tuple[str, _Moment]]] = {}
 
-        return [*self._ops.prepare(marked), score]
+        def marked(index: int) -> None:
+            self._marking = [("", _Moment(self._ops.context))]
+            works[index]()
+            marks[index] = list(self._marking)
+
+        def noted(index: int) -> None:
+            runs[index]()
+            self.passes.append(marks[index])
+
+        runs = self._ops.prepare(*(partial(marked, index) for index in range(len(works) - 1)))
+        return [*(partial(noted, index) for index in range(len(runs))), works[-1]]
 
 
 def _seconds(context: Context, work: Callable[[], object]) -> float:
@@ -109,7 +118,7 @@ def _floors(optimizer: Optimizer, tokens: int, flops: float, product_flops: floa
     """Seconds, in the order of `_PARTS`."""
     p, muon = optimizer.parameters, optimizer.muon is not None
     layers, width = p.config.layers, p.config.width
-    matrices = 12 * layers * width**2
+    matrices = layers * width * (4 * width + 2 * p.config.mlp_width)
     attention = 2 * tokens * layers * p.config.context * width / flops
     one_pass = tokens * width * p.ops.dtype.itemsize / bandwidth
     return [
@@ -121,26 +130,27 @@ def _floors(optimizer: Optimizer, tokens: int, flops: float, product_flops: floa
         (2 * layers + 1) * 2 * one_pass,
         (2 * layers + 1) * 4 * one_pass,
         4 * one_pass,
-        (26 + 2 * p.gradient.itemsize) * len(p.master) / bandwidth,
+        (26 + 2 * p.gradient.common.itemsize) * (p.master.common.numel() + p.master.matrices.numel()) / bandwidth,
         muon * flops_per_step(p.config) / flops,
     ]
 
 
 def profile(step: Step, batch: Batch) -> str:
     """Repeats `step` on `batch` with all rates at 0. The weights stay as they are, but `step` is of no further use."""
-    optimizer, ops, tokens = step.optimizer, step.ops, batch.array.shape[1]
+    optimizer, ops, tokens = step.optimizer, step.ops, step.share
     ops.context.drop_graphs()  # there may be room for only one step's activations
     timed = _Timed(ops)
     optimizer.parameters.ops = cast(Ops, timed)
     try:
-        marked = Step(optimizer, tokens, step.micro_batch_tokens)
-        began = time.perf_counter()
-        while time.perf_counter() - began < 1:
+        marked = Step(optimizer, tokens, step.micro_batch_tokens, recompute=step.recompute)
+        marked.scales_known, began = True, time.perf_counter()
+        while optimizer.group.any(time.perf_counter() - began < 1)[0]:
+            timed.passes.clear()
             marked.train(batch, 0.0).read()
     finally:
         optimizer.parameters.ops = ops
     spent: dict[str, float] = defaultdict(float)
-    for (_, start), (part, end) in zip(timed.marks, timed.marks[1:], strict=False):
+    for (_, start), (part, end) in chain.from_iterable(map(pairwise, timed.passes)):
         spent[part] += start.seconds_to(end)
 
     ceilings = _ceilings(ops, optimizer.parameters.scales is not None)

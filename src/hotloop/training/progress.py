@@ -7,7 +7,9 @@ from typing import Any
 from tqdm import tqdm
 
 from hotloop.runtime.device import Facts
+from hotloop.training.parallel import Group
 from hotloop.training.recipe import Recipe
+from hotloop.training.resume import Standing
 
 log = logging.getLogger("hotloop")
 
@@ -15,11 +17,22 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, recipe: Recipe, facts: Facts) -> None:
-        self._recipe, self._peak_flops = recipe, facts.peak_flops
+    def __init__(self, recipe: Recipe, facts: Facts, group: Group, standing: Standing) -> None:
+        self._recipe, self._peak_flops = recipe, (facts.peak_flops or 0) * group.size
         layout = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}"
-        self._bar = tqdm(total=recipe.steps, bar_format=layout, disable=None, leave=False, dynamic_ncols=True)
+        self._bar = tqdm(
+            total=recipe.steps,
+            initial=standing.step,
+            bar_format=layout,
+            disable=bool(group.rank) or None,
+            leave=False,
+            dynamic_ncols=True,
+        )
         self._last_line = -float(_SECONDS_BETWEEN_LINES)
+
+    @property
+    def is_heard(self) -> bool:
+        return log.isEnabledFor(logging.INFO)
 
     def show(self, metrics: dict[str, Any]) -> None:
         step, seconds = metrics["step"], metrics["seconds"]

@@ -1,16 +1,20 @@
-"""One training step: every micro-batch forward and backward, then the update. On the kernels it is one CUDA graph.
+"""One training step: every micro-batch forward and backward, then the update.
 
-A graph replays fixed addresses, so whatever differs between steps is copied into the same few tensors beforehand.
+On the kernels, a step of one micro-batch is one CUDA graph. A longer one has three: the first pass, a middle one that
+is replayed, and the last with the update. A graph replays fixed addresses, so whatever differs is copied into the same
+few tensors beforehand.
 """
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import repeat
+from functools import partial
+from itertools import islice, repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.data.batches import Batch
+from hotloop.data.batches import IGNORE, Batch
 from hotloop.model.gpt2 import GPT2, Dropouts
 from hotloop.model.parameters import Parameters
 from hotloop.model.scales import Scales
@@ -42,61 +46,94 @@ class Outcome:
 class Step:
     """Make and use it inside `with context`. Making it compiles, tunes and captures, and does not train.
 
-    With `defer`, most of an update runs beside the next step's forward. The bits are the same.
+    This process takes `share` tokens of each batch. With `defer`, most of an update runs beside the next step's
+    forward. With `recompute`, backward computes each block's activations again. Neither changes any bit.
     """
 
-    def __init__(self, optimizer: Optimizer, batch_tokens: int, micro_batch_tokens: int, defer: bool = False) -> None:
+    def __init__(
+        self, optimizer: Optimizer, share: int, micro_batch_tokens: int, defer: bool = False, recompute: bool = False
+    ) -> None:
         parameters = optimizer.parameters
         self.optimizer, self.ops, self.config = optimizer, parameters.ops, parameters.config
-        self.micro_batch_tokens, self._defer = micro_batch_tokens, defer and not optimizer.muon
+        self.share, self.micro_batch_tokens, self.recompute = share, micro_batch_tokens, recompute
+        self._defer = defer and not (optimizer.muon or parameters.offload or optimizer.group.size > 1)
         self._overwriting, self._accumulating = (
-            GPT2(self.ops, self.config, parameters.weights(accumulate)) for accumulate in (False, True)
+            GPT2(self.ops, self.config, parameters.weights(accumulate), recompute) for accumulate in (False, True)
         )
-        if self._defer:
-            self._overwriting = replace(self._overwriting, before_block=optimizer.catch_up)
         self._scoring = GPT2(self.ops, self.config, parameters.weights(training=False))
-        self._batch = torch.zeros(3, batch_tokens, dtype=torch.int32, device=self.ops.context.device)
-        self._controls = parameters.master.new_zeros(4)  # see `_launch`
-        self._figures = parameters.master.new_zeros(3)
-        self._summed_loss = parameters.master.new_zeros((), dtype=torch.float64)
-        self._run_training, self._run_scoring = self.ops.prepare(self._train, self._score)
-        self._scales_unknown = parameters.scales is not None
+        zeros, rates = parameters.master.common.new_zeros, self.config.dropout_rates
+        self._batch = zeros(3, micro_batch_tokens, dtype=torch.int32)
+        self._controls, self._figures = zeros(4), zeros(3)  # see `_launch` and `Outcome`
+        self._first_token = zeros((), dtype=torch.int32)  # of the micro-batch, in the whole batch
+        self._philox = zeros(len(rates), 2, dtype=torch.int64) if any(rates) else None
+        self._summed_loss = zeros((), dtype=torch.float64)
 
-    def _dropouts(self, states: Tensor | None, first_token: int) -> Dropouts:
-        if states is None:
+        starts = range(0, share, micro_batch_tokens)
+        kinds = [(min(micro_batch_tokens, share - start), start == 0, start == starts[-1]) for start in starts]
+        works = {kind: partial(self._pass, *kind) for kind in kinds}
+        *runs, self._run_scoring = self.ops.prepare(*works.values(), self._score)
+        self._passes = [(start, runs[list(works).index(kind)]) for start, kind in zip(starts, kinds, strict=True)]
+        self.scales_known = parameters.scales is None
+
+    def _dropouts(self, first: bool) -> Dropouts:
+        if self._philox is None:
             return repeat(None)
-        return (Dropout(self.config.dropout, state, first_token) for state in states)
+        if first:
+            self._philox.copy_(self.ops.context.reserve(len(self._philox)))
+        spacings = [
+            self.micro_batch_tokens * (self.share > self.micro_batch_tokens),
+            self.optimizer.group.rank * self.share,
+        ]
+        aligned = not any(tokens % 8 for tokens in spacings)
+        places = zip(self.config.dropout_rates, self._philox, strict=True)
+        return (Dropout(rate, state, self._first_token, aligned) if rate else None for rate, state in places)
 
-    def _train(self) -> None:
+    def _pass(self, count: int, first: bool, last: bool) -> None:
+        optimizer, model = self.optimizer, self._overwriting if first else self._accumulating
+        if first and self._defer:
+            model = replace(model, before_block=optimizer.catch_up)
+        if last:
+            model = replace(model, after_backward=optimizer.hand_over)
         # Each loss is divided by the count of the whole step, so the micro-batch does not change the result.
         scale, rate, muon_rate, enabled = self._controls
-        states = self.ops.context.reserve(self._overwriting.dropout_places) if self.config.dropout else None
-        losses = []
-        for first in range(0, self._batch.shape[1], self.micro_batch_tokens):
-            tokens, positions, targets = self._batch[:, first : first + self.micro_batch_tokens]
-            model = self._accumulating if first else self._overwriting
-            losses.append(model.backpropagate(tokens, positions, targets, scale, self._dropouts(states, first)).sum())
-        norm, scales = self.optimizer.update(rate, muon_rate, enabled, self._defer), self.optimizer.parameters.scales
-        self._figures[:2] = torch.stack([sum(losses[1:], losses[0]) * scale, norm])
-        if scales:
-            self._figures[2] = scales.overflowed
+        scaled = scale if optimizer.loss_scale is None else scale * optimizer.loss_scale
+        tokens, positions, targets = self._batch[:, :count]
+        total = model.backpropagate(tokens, positions, targets, scaled, self._dropouts(first)).sum()
+        if not first:
+            total += self._figures[0]
+        if not last:
+            self._figures[0] = total
+            return
+        norm = optimizer.update(rate, muon_rate, enabled, self._defer)
+        self._figures[:2] = torch.stack([optimizer.group.sum(total) * scale, norm])
+        if optimizer.parameters.scales:
+            self._figures[2] = optimizer.parameters.scales.overflowed
 
     def _score(self) -> None:
-        tokens, positions, targets = self._batch[:, : self.micro_batch_tokens]
+        tokens, positions, targets = self._batch
         self._summed_loss += self._scoring.losses(tokens, positions, targets).sum(dtype=torch.float64)
+
+    def _send(self, batch: Batch, first: int) -> None:
+        """Past the batch's end, each token of padding is a document of its own."""
+        part, array = batch.array[:, first : first + self.micro_batch_tokens], np.zeros(self._batch.shape, np.int32)
+        array[:, : part.shape[1]], array[2, part.shape[1] :] = part, IGNORE
+        send(torch.from_numpy(array), self._batch)
 
     def _launch(self, batch: Batch, rate: float, muon_rate: float, enabled: bool) -> None:
         controls = torch.tensor([1 / max(batch.count, 1), rate, muon_rate, enabled], dtype=self._controls.dtype)
-        send(torch.from_numpy(batch.array), self._batch)
         send(controls, self._controls)
-        self._run_training()
+        for start, run in self._passes:
+            first = self.optimizer.group.rank * self.share + start
+            self._send(batch, first)
+            if self._philox is not None:
+                self._first_token.fill_(first)
+            run()
 
     def _find_scales(self, scales: Scales, batch: Batch) -> None:
         """Runs the first batch without updating until FP8's factors settle. Each pass gets a few more of them right."""
         random = self.ops.context.random.clone()
         scales.reset()
-        zero = self._controls.new_zeros(())
-        self.optimizer.update(zero, zero, zero)  # only writes the FP8 copies of the weights
+        self.optimizer.publish()
         for _ in range(_MOST_SETTLING_PASSES):
             before = scales.table[..., FACTOR].clone()
             self._launch(batch, 0.0, 0.0, enabled=False)
@@ -105,9 +142,10 @@ class Step:
                 break
 
     def train(self, batch: Batch, rate: float, muon_rate: float = 0.0) -> Outcome:
-        if self._scales_unknown and (scales := self.optimizer.parameters.scales):
+        """`batch` is the whole one, of all processes."""
+        if not self.scales_known and (scales := self.optimizer.parameters.scales):
             self._find_scales(scales, batch)
-            self._scales_unknown = False
+            self.scales_known = True
         self._launch(batch, rate, muon_rate, enabled=True)
         return Outcome(self._figures)
 
@@ -118,13 +156,14 @@ class Step:
         return self.optimizer.parameters
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss of all targets in `batches`, which have the micro-batch's size."""
-        if (parameters := self.parameters()).scales:
-            parameters.narrow()
+        """The mean loss of all targets in `batches`, which have the micro-batch's size. Processes share them out."""
+        group = self.optimizer.group
+        if self.parameters().scales:
+            self.optimizer.narrow()
         self._summed_loss.zero_()
         count = 0
-        for batch in batches:
-            send(torch.from_numpy(batch.array), self._batch[:, : self.micro_batch_tokens])
+        for batch in islice(batches, group.rank, None, group.size):
+            self._send(batch, 0)
             self._run_scoring()
             count += batch.count
-        return self._summed_loss.item() / count
+        return group.sum(self._summed_loss).item() / sum(group.from_all(count))

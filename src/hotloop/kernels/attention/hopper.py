@@ -64,19 +64,21 @@ def _folded(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _mix(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
+def _mix(
+    held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple, FACTOR: gl.constexpr
+) -> tuple[gl.tensor]:
     q, keys, values = held[0], ring[0][0], ring[0][1]
     base, steps = job[:2]
     stage = receive(ring, base)
     scores = _masked(warpgroup_mma_wait(0, (_start_scores(q, keys, stage),)), 0, job, EARLIER, True)
-    weights, shrink, top = softmax_step(scores, gl.full((BLOCK,), HIDDEN, gl.float32, BY_ROW), SIZE)
+    weights, shrink, top = softmax_step(scores, gl.full((BLOCK,), HIDDEN, gl.float32, BY_ROW), FACTOR)
     used, mixed, totals = _as_operand(weights), _zeros(), _folded(weights)
     for step in range(1, steps):
         mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
         stage = receive(ring, base + step)
         scores, mixed, used = warpgroup_mma_wait(0, (_start_scores(q, keys, stage), mixing, used))
         release(ring, base + step - 1)
-        weights, shrink, top = softmax_step(_masked(scores, step, job, EARLIER), top, SIZE)
+        weights, shrink, top = softmax_step(_masked(scores, step, job, EARLIER), top, FACTOR)
         totals = totals * gl.convert_layout(shrink, gl.SliceLayout(1, _FOLDED))[:, None] + _folded(weights)
         used, mixed = _as_operand(weights), mixed * shrink[:, None]
     mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
@@ -89,7 +91,9 @@ def _mix(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple) 
 
 
 @gluon.jit
-def _query_gradient(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple) -> tuple[gl.tensor]:
+def _query_gradient(
+    held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple, FACTOR: gl.constexpr
+) -> tuple[gl.tensor]:
     keys, values = ring[0]
     base, steps = job[:2]
     log_sum = gl.load(statistics[0] + job[4])[:, None]
@@ -100,34 +104,36 @@ def _query_gradient(held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics:
     mean = gl.sum(gl.convert_layout(do.to(gl.float32) * out.to(gl.float32), TILE, assert_trivial=True), 1)
     gl.store(statistics[1] + job[4], mean)
     scores, d_weights = warpgroup_mma_wait(0, (scoring, d_scoring))
-    weights = weights_again(_masked(scores, 0, job, EARLIER, True), log_sum, SIZE)
+    weights = weights_again(_masked(scores, 0, job, EARLIER, True), log_sum, FACTOR)
     d_scores, dq = _as_operand(weights * (d_weights - mean[:, None])), _zeros()
     following = receive(ring, base + 1, steps > 1)
     for step in range(1, steps):
         scoring, d_scoring = _start_scores(q, keys, following), _start_scores(do, values, following)
         summing = warpgroup_mma(d_scores, buffer(keys, stage), dq, is_async=True)
         scores, d_weights = warpgroup_mma_wait(1, (scoring, d_scoring))
-        fresh = weights_again(_masked(scores, step, job, EARLIER), log_sum, SIZE) * (d_weights - mean[:, None])
+        fresh = weights_again(_masked(scores, step, job, EARLIER), log_sum, FACTOR) * (d_weights - mean[:, None])
         stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
         dq, d_scores = warpgroup_mma_wait(0, (summing, d_scores))
         release(ring, base + step - 1)
         d_scores = _as_operand(fresh)
     dq = warpgroup_mma(d_scores, buffer(keys, stage), dq)
     release(ring, base + steps - 1)
-    return (dq * SIZE**-0.5,)
+    return (dq * FACTOR,)
 
 
 @gluon.jit
-def _weigh(scores: gl.tensor, d_weights: gl.tensor, ring: Pipe, stage: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _weigh(
+    scores: gl.tensor, d_weights: gl.tensor, ring: Pipe, stage: gl.tensor, FACTOR: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     """The weights and the gradient of the scores, given the statistics that came with a tile of queries."""
     log_sums, means = ring[0][2:]
-    weights = weights_again(scores, buffer(log_sums, stage).load(TILE), SIZE)
+    weights = weights_again(scores, buffer(log_sums, stage).load(TILE), FACTOR)
     return weights, weights * (d_weights - buffer(means, stage).load(TILE))
 
 
 @gluon.jit
 def _key_value_gradients(
-    held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple
+    held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple, FACTOR: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Everything is transposed (keys by queries), so that the weights feed the next products from registers."""
     queries, d_out = ring[0][:2]
@@ -136,7 +142,7 @@ def _key_value_gradients(
     release(own, job[5])
     stage = receive(ring, base)
     scores, d_weights = warpgroup_mma_wait(0, (_start_scores(k, queries, stage), _start_scores(v, d_out, stage)))
-    weights, fresh = _weigh(_masked(scores, 0, job, LATER, True), d_weights, ring, stage)
+    weights, fresh = _weigh(_masked(scores, 0, job, LATER, True), d_weights, ring, stage, FACTOR)
     used, d_scores, dk, dv = _as_operand(weights), _as_operand(fresh), _zeros(), _zeros()
     following = receive(ring, base + 1, steps > 1)
     for step in range(1, steps):
@@ -144,7 +150,7 @@ def _key_value_gradients(
         summing_v = warpgroup_mma(used, buffer(d_out, stage), dv, is_async=True)
         summing_k = warpgroup_mma(d_scores, buffer(queries, stage), dk, is_async=True)
         scores, d_weights = warpgroup_mma_wait(2, (scoring, d_scoring))
-        weights, fresh = _weigh(_masked(scores, step, job, LATER), d_weights, ring, following)
+        weights, fresh = _weigh(_masked(scores, step, job, LATER), d_weights, ring, following, FACTOR)
         stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
         dv, dk, used, d_scores = warpgroup_mma_wait(0, (summing_v, summing_k, used, d_scores))
         release(ring, base + step - 1)
@@ -153,7 +159,7 @@ def _key_value_gradients(
     summing_k = warpgroup_mma(d_scores, buffer(queries, stage), dk, is_async=True)
     dv, dk = warpgroup_mma_wait(0, (summing_v, summing_k))
     release(ring, base + steps - 1)
-    return dk * SIZE**-0.5, dv
+    return dk * FACTOR, dv
 
 
 @gluon.jit
@@ -240,10 +246,11 @@ def launch(
     flipped: Tensor | None,
     rest: tuple[Any, ...],
     spans: Reach,
+    factor: float,
 ) -> None:
     """`matrices`, `flipped` and `rest` are the kernel's arguments, in order."""
     assert matrices[0] is not None
-    kernel, form = _KERNELS[which], Form(len(matrices[0]), GROUPS[which], _WAYS[which].value)
+    kernel, form = _KERNELS[which], Form(len(matrices[0]), GROUPS[which], _WAYS[which].value, factor)
     described = [None if x is None else descriptor(x, BLOCK.value, SIZE.value) for x in (*matrices, flipped)]
     if kernel is hopper_attention_dkv_kernel:  # it streams the statistics too
         rest = (*rest[:2], *(descriptor(x[:, None], 1, BLOCK.value) for x in rest[2:]))

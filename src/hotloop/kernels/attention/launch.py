@@ -25,6 +25,7 @@ class Attended(NamedTuple):
 
     qkv: Tensor
     packing: Packing
+    factor: float
     dropout: Dropout | None
     out: Tensor
     log_sums: Tensor  # (heads, padded tokens)
@@ -51,12 +52,11 @@ def _launch(
     rows, flipped, scale = (None, None, None) if result is None else parts(result)
     matrices = [*inputs, None if rows is None else _by_head(rows, size)]
     flipped = None if flipped is None else flipped.unflatten(0, (-1, size))
+    arguments = (context, which, matrices, flipped, (scale, *rest), saved.packing[which])
     if saved.version == "gluon":
-        hopper.launch(context, which, matrices, flipped, (scale, *rest), saved.packing[which])
+        hopper.launch(*arguments, saved.factor)
     else:
-        portable.launch(
-            context, which, matrices, flipped, (scale, *rest), saved.packing[which], mask_key(saved.dropout)
-        )
+        portable.launch(*arguments, mask_key(saved.dropout), saved.factor)
 
 
 def attention(
@@ -64,6 +64,7 @@ def attention(
     qkv: Tensor,
     packing: Packing,
     heads: int,
+    factor: float,
     dropout: Dropout | None,
     fp8_out: Fp8 | None,
     version: str | None = None,
@@ -73,7 +74,7 @@ def attention(
     if version is None and suits_hopper(context, size, dropout):
         version = context.choose(Attention(tokens, heads, fp8_out is not None))
     out, log_sums = context.empty(tokens, heads * size, dtype=qkv.dtype), context.empty(heads, packing[_FORWARD].padded)
-    saved = Attended(qkv, packing, dropout, out, log_sums, version or "triton")
+    saved = Attended(qkv, packing, factor, dropout, out, log_sums, version or "triton")
     _launch(context, _FORWARD, [*_by_head(qkv, size).chunk(3), _by_head(out, size)], fp8_out, (log_sums,), saved)
     return saved
 
@@ -120,7 +121,7 @@ class Attention:
         def run(candidate: str) -> tuple[Operand, Operand, Tensor | None]:
             fp8_out = Fp8.empty(context, tokens, d_out.shape[1], scale, FORWARD) if self.fp8 else None
             d_qkv = Fp8.empty(context, tokens, qkv.shape[1], scale, BACKWARD) if self.fp8 else torch.empty_like(qkv)
-            saved = attention(context, qkv, pack(context, positions), self.heads, None, fp8_out, candidate)
+            saved = attention(context, qkv, pack(context, positions), self.heads, size**-0.5, None, fp8_out, candidate)
             return fp8_out or saved.out, d_qkv, attention_backward(context, d_out, saved, d_qkv, column_sums=True)
 
         def expected(rows: slice) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,7 @@ class Form:
     heads: int
     groups: int
     way: int  # in which its tokens walk
+    factor: float  # of the scores
 
 
 @gluon.jit
@@ -151,7 +152,7 @@ def _work(
         held = (buffer(own[0][0], index),)
         for i in gl.static_range(1, len(own[0])):
             held += (buffer(own[0][i], index),)
-        results = TASK(held, own, ring, (base, steps, clear, spans.reach + first, rows, lap), statistics)
+        results = TASK(held, own, ring, (base, steps, clear, spans.reach + first, rows, lap), statistics, FORM.factor)
         count += length
         _pass_over(ring, base + steps, count)
 

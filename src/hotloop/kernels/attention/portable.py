@@ -62,6 +62,7 @@ def attention_kernel(
     spans: Reach,
     key: MaskKey,
     SIZE: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     first, statistics, steps, span = _own_block(spans, EARLIER)
@@ -72,7 +73,7 @@ def attention_kernel(
     for step in range(steps):
         at = first - step * BLOCK
         scores = _masked(tl.dot(q, load_tile(keys, head, at, 0).T), step, span, EARLIER)
-        weights, shrink, top = softmax_step(scores, top, SIZE)
+        weights, shrink, top = softmax_step(scores, top, FACTOR)
         total = total * shrink + tl.sum(weights, 1)
         if key is not None:
             weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), weights * key.gain, 0.0)
@@ -101,6 +102,7 @@ def attention_dq_kernel(
     spans: Reach,
     key: MaskKey,
     SIZE: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     first, statistics, steps, span = _own_block(spans, EARLIER)
@@ -112,12 +114,12 @@ def attention_dq_kernel(
     for step in range(steps):
         at = first - step * BLOCK
         k = load_tile(keys, head, at, 0)
-        weights = weights_again(_masked(tl.dot(q, k.T), step, span, EARLIER), log_sum, SIZE)
+        weights = weights_again(_masked(tl.dot(q, k.T), step, span, EARLIER), log_sum, FACTOR)
         d_weights = tl.dot(do, load_tile(values, head, at, 0).T)
         if key is not None:
             d_weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), d_weights * key.gain, 0.0)
         dq = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, dq)
-    _store_gradient(d_qkv, flipped, scale, partials, 0, first, dq * SIZE**-0.5, SIZE)
+    _store_gradient(d_qkv, flipped, scale, partials, 0, first, dq * FACTOR, SIZE)
 
 
 @triton.jit
@@ -135,6 +137,7 @@ def attention_dkv_kernel(
     spans: Reach,
     key: MaskKey,
     SIZE: tl.constexpr,
+    FACTOR: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     first, statistics, steps, span = _own_block(spans, LATER)
@@ -145,7 +148,7 @@ def attention_dkv_kernel(
         at = first + step * BLOCK
         q, do = load_tile(queries, head, at, 0), load_tile(d_out, head, at, 0)
         log_sum = tl.load(log_sums + statistics + at + offsets)[None, :]
-        weights = weights_again(_masked(tl.dot(k, q.T), step, span, LATER), log_sum, SIZE)
+        weights = weights_again(_masked(tl.dot(k, q.T), step, span, LATER), log_sum, FACTOR)
         used, d_weights = weights, tl.dot(v, do.T)
         if key is not None:
             survivors = kept_pairs(key, at + offsets, head, first, BLOCK).T
@@ -154,7 +157,7 @@ def attention_dkv_kernel(
         dv = tl.dot(used.to(do.dtype), do, dv)
         mean = tl.load(means + statistics + at + offsets)[None, :]
         dk = tl.dot((weights * (d_weights - mean)).to(q.dtype), q, dk)
-    _store_gradient(d_qkv, flipped, scale, partials, 1, first, dk * SIZE**-0.5, SIZE)
+    _store_gradient(d_qkv, flipped, scale, partials, 1, first, dk * FACTOR, SIZE)
     _store_gradient(d_qkv, flipped, scale, partials, 2, first, dv, SIZE)
 
 
@@ -169,6 +172,7 @@ def launch(
     rest: tuple[object, ...],
     spans: Reach,
     key: MaskKey,
+    factor: float,
 ) -> None:
     """`matrices`, `flipped` and `rest` are the kernel's arguments, in order."""
     assert matrices[0] is not None
@@ -178,4 +182,6 @@ def launch(
         stages = 1
     described = [None if x is None else tiles(context, x, BLOCK.value, columns) for x in matrices]
     described.append(None if flipped is None else tiles(context, flipped, columns, BLOCK.value))
-    context.launch(kernel, (heads, spans.padded // BLOCK.value), *described, *rest, spans, key, size, num_stages=stages)
+    context.launch(
+        kernel, (heads, spans.padded // BLOCK.value), *described, *rest, spans, key, size, factor, num_stages=stages
+    )

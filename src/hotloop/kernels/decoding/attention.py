@@ -45,6 +45,7 @@ def attend_cached_kernel(
     COLUMNS: tl.constexpr,
     LANES: tl.constexpr,
     SHARERS: tl.constexpr,
+    FACTOR: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     job, sharer, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, COLUMNS)
@@ -72,7 +73,7 @@ def attend_cached_kernel(
         is_own = seen[:, None] == position
         these_k, these_v = tl.where(is_own, own_k, k).to(tl.float32), tl.where(is_own, own_v, v).to(tl.float32)
         k, v = _cached(keys, values, seen + needed * LANES, position, SIZE)
-        scores = tl.where(seen <= position, in_bits(tl.sum(q * these_k, 1), SIZE), float("-inf"))
+        scores = tl.where(seen <= position, in_bits(tl.sum(q * these_k, 1), FACTOR), float("-inf"))
         new_tops = tl.maximum(tops, scores)
         weights, shrink = tl.exp2(scores - new_tops), tl.exp2(tops - new_tops)
         tops, totals = new_tops, totals * shrink + weights
@@ -107,7 +108,7 @@ def sharing(context: Context, jobs: int) -> tuple[int, int, int]:
 
 
 def attend_cached(
-    context: Context, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, ended: Tensor
+    context: Context, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, factor: float, ended: Tensor
 ) -> Tensor:
     """`ended` holds zeros, one for each multiprocessor."""
     (heads, length, size), jobs = cache.shape[2:], len(qkv) * cache.shape[2]
@@ -115,6 +116,6 @@ def attend_cached(
     parts, out = context.empty(jobs, sharers, 2 * columns), context.empty(len(qkv), heads * size, dtype=qkv.dtype)
     launch_chained(
         context, attend_cached_kernel, (jobs, sharers), qkv, cache, slots, positions, parts, ended, out,
-        heads, length, size, columns, tile // columns, sharers, num_warps=warps,
+        heads, length, size, columns, tile // columns, sharers, factor, num_warps=warps,
     )  # fmt: skip
     return out

@@ -1,0 +1,171 @@
+"""`hotloop.train`: from options to a step that is ready, fresh or resumed, and from the loop's end to a summary."""
+
+import logging
+import os
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hotloop.data.sources import Paths
+from hotloop.errors import DeviceError, UserError
+from hotloop.model.layout import count_parameters
+from hotloop.model.parameters import Parameters
+from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
+from hotloop.ops.protocol import SMALL_BATCH, Ops
+from hotloop.runtime.context import Context
+from hotloop.training import resume
+from hotloop.training.checkpoints import Record
+from hotloop.training.folder import Kept, RunFolder
+from hotloop.training.loop import Loop, is_over
+from hotloop.training.memory import Budget, Fit
+from hotloop.training.optimizer import Optimizer
+from hotloop.training.options import Options
+from hotloop.training.parallel import Group, joined
+from hotloop.training.profile import profile
+from hotloop.training.progress import Progress
+from hotloop.training.recipe import Data, Recipe, resolve
+from hotloop.training.saving import Saver, restore, restore_plan
+from hotloop.training.step import Step
+
+log = logging.getLogger("hotloop")
+
+_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, with all that it did before it was resumed."""
+
+    out: Path
+    recipe: Recipe
+    steps: int
+    tokens: int
+    seconds: float
+    loss: float  # of the last step
+    saved_step: int  # whose weights `out` holds
+    val_loss: float | None  # of those weights
+    skipped: int  # steps that made no update
+    rank: int = 0  # of this process, under torchrun
+    profile: str | None = None  # the table, if it was asked for
+
+    def __str__(self) -> str:
+        best = "" if self.val_loss is None else f", which have the best validation loss, {self.val_loss:.4f}"
+        skipped = f" {self.skipped:,} of the steps were skipped." if self.skipped else ""
+        early = " It stopped early, by --patience." if self.steps < self.recipe.steps else ""
+        return (
+            f"Trained {self.steps:,} steps ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
+            f"at {self.tokens / self.seconds:,.0f} tokens/s. The last loss was {self.loss:.4f}.{skipped}{early}\n"
+            f"{self.out} holds the weights of step {self.saved_step:,}{best}."
+        ) + (f"\n\n{self.profile}" if self.profile else "")
+
+
+def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
+    """Trains a GPT-2 on `data` into the folder `out`, or resumes that. `options` are those of `hotloop train`."""
+    chosen, path = Options.of(options), Path(out).expanduser()
+    try:
+        with (
+            joined(chosen.device) as (group, device),
+            RunFolder(path) as folder,
+            Context(device, seed=chosen.seed, checked=not chosen.graph) as context,
+        ):
+            try:
+                return _train(data, chosen, group, context, folder)
+            finally:
+                context.drop_graphs()  # NCCL cannot shut down while graphs hold its work
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. Lower --micro-batch-tokens, or add --recompute or --offload."
+        ) from error
+    except torch.AcceleratorError as error:
+        raise DeviceError(f"The GPU reported a fault. Run with --no-graph to learn in which op. {error}") from error
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {error.filename or path}: {error.strerror or error}. "
+            "Check the path and the disk; the same command then resumes the run."
+        ) from error
+
+
+def _train(paths: Paths, options: Options, group: Group, context: Context, folder: RunFolder) -> Run:
+    dtype, earlier = choose_precision(context.facts, options.precision), group.by_first(folder.inspect)
+    with group.in_turn():
+        recipe, data = resolve(paths, options)
+    identity = resume.identity(options, recipe, data)
+    if any(each != [identity, recipe.steps] for each in group.from_all([identity, recipe.steps])):
+        raise UserError("The processes of this run have different data or options. Give every machine the same.")
+    checkpoint = group.by_first(lambda: resume.find_checkpoint(folder, earlier, identity) if earlier else None)
+    standing = resume.Standing(**checkpoint["standing"]) if checkpoint else resume.Standing()
+    recipe = resume.continued(checkpoint, recipe, options) if checkpoint else recipe
+    kept, table = Kept(*group.by_first(lambda: folder.kept)), None
+
+    if is_over(recipe, standing, options.patience) and kept.step:
+        log.info(f"The run in {folder.path} is complete. To extend it, raise --steps or --epochs.")
+    else:
+        model, record = recipe.model, resume.recipe_record(recipe, options)
+        ops = choose_ops(context, dtype, model.width, model.heads, options.backend, model.mlp_width)
+        budget = Budget(recipe, ops, group, options.precision == "fp8")
+        same_ranks = checkpoint and len(checkpoint["plans"]) == group.size
+        fit = budget.fit(options, Fit(**checkpoint["fit"]) if checkpoint and same_ranks else None)
+        group.by_first(lambda: folder.check_room(budget.model, budget.checkpoint, recipe.steps - standing.step))
+        _describe(recipe, data, ops, group, fit, options.precision or _PRECISIONS[dtype])
+        if checkpoint:
+            exact = same_ranks and checkpoint["fit"]["rows"] == fit.rows
+            log.info(f"Resuming after step {standing.step:,}{'' if exact else ', in passes of another size'}.")
+        step = _build_step(ops, recipe, data, options, group, budget, fit, folder, checkpoint)
+        saver = Saver(step, folder, data.tokenizer, fit, record)
+        about = {"identity": identity, "recipe": record["recipe"], "fit": asdict(fit), "plan": dict(context.plan)}
+        with closing(Progress(recipe, context.facts, group, standing)) as progress:
+            kept = Loop(recipe, data, options, step, folder, saver, progress, standing, kept).run(about)
+        table = profile(step, recipe.batch(data.training, 1)) if options.profile else None
+    assert standing.loss is not None
+    figures = (standing.step, standing.tokens, standing.seconds, standing.loss)
+    return Run(folder.path, recipe, *figures, *kept, standing.skipped, group.rank, table)
+
+
+def _describe(recipe: Recipe, data: Data, ops: Ops, group: Group, fit: Fit, precision: str) -> None:
+    model, count = recipe.model, count_parameters(recipe.model)
+    rates = "" if recipe.muon_lr is None else f"Muon at {recipe.muon_lr:.2g} and "
+    held_out = f"{len(data.validation):,} for validation" if data.validation else "no validation"
+    size = f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+    means = ", activations computed again in backward" * fit.recompute + ", optimizer's state on the host" * fit.offload
+    log.info(
+        f"Model: {size} parameters; {model.layers} layers, {model.heads} heads, "
+        f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}\n"
+        f"Data: {len(data.training):,} tokens for training, {held_out}\n"
+        f"Run: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, with {rates}AdamW at {recipe.lr:.2g}\n"
+        f"Device: {f'{group.size} x ' * (group.size > 1)}{ops.context.facts.name}, {precision}, {ops.name}\n"
+        f"Memory: {fit.rows * model.context:,} tokens at a time{means}"
+    )
+
+
+def _build_step(
+    ops: Ops,
+    recipe: Recipe,
+    data: Data,
+    options: Options,
+    group: Group,
+    budget: Budget,
+    fit: Fit,
+    folder: RunFolder,
+    checkpoint: Record | None,
+) -> Step:
+    model, fp8 = recipe.model, options.precision == "fp8"
+    share, micro_batch_tokens = budget.rows * model.context, fit.rows * model.context
+    if fp8:
+        check_fp8(ops, model.width // model.heads, [micro_batch_tokens, share])
+    own = group.layers_of(group.rank, model.layers)
+    parameters = Parameters(model, ops, fp8, budget.one_pass(fit), own=own, offload=fit.offload)
+    if checkpoint:
+        restore_plan(ops.context, checkpoint, group.rank)
+    elif data.weights:
+        parameters.load(data.weights)
+    else:
+        parameters.initialise(recipe.seed)
+    optimizer = Optimizer(parameters, recipe.weight_decay, recipe.clip, recipe.muon_lr is not None, group)
+    defer = ops.context.on_gpu and micro_batch_tokens <= SMALL_BATCH
+    step = Step(optimizer, share, micro_batch_tokens, defer, fit.recompute)
+    if checkpoint:
+        restore(step, folder.checkpoints)
+    return step
