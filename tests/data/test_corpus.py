@@ -16,15 +16,6 @@ from hotloop.errors import UserError
 BYTES = load_tokenizer("bytes", [])
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(name, contents):
-        (tmp_path / name).write_bytes(contents)
-        return tmp_path / name
-
-    return write
-
-
 def ids(corpus):
     return corpus.read(0, len(corpus)).tolist()
 

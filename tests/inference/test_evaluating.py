@@ -182,3 +182,32 @@ def test_bad_row_is_named_by_its_line(folder, tmp_path, task, line, cause):
 def test_no_data_is_refused(folder, task):
     with pytest.raises(hotloop.UserError, match="No data was given"):
         hotloop.load(folder, device="cpu").evaluate([], task=task)
+
+
+def test_rows_of_text_are_documents(model, tmp_path):
+    (tmp_path / "text.txt").write_text("one<|endoftext|>two")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "one"}, {"text": "two"}])
+    assert model.evaluate(rows) == model.evaluate(tmp_path / "text.txt")
+
+
+def test_of_examples_only_the_answers_are_scored(model, forward, tmp_path):
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "aébc", strict=True)]
+    path = write_rows(tmp_path / "rows.jsonl", [{"messages": turns}, {"messages": turns[2:]}])
+    total = 0
+    first = "User:\na\n\nAssistant:\né<|endoftext|>"
+    second = "User:\nb\n\nAssistant:\nc<|endoftext|>"
+    for text, count in [(first, 3), (first + second, 2), (second, 2)]:
+        ids = model.tokenizer.encode(text)
+        total -= forward(ids[:-1])[range(len(ids) - 1), ids[1:]][-count:].sum().item()
+    figures = model.evaluate(path)
+    assert (figures["tokens"], figures["loss"]) == (7, pytest.approx(total / 7, rel=1e-6))
+    assert figures["bits_per_byte"] == pytest.approx(total / math.log(2) / 4, rel=1e-6)
+    assert figures["protocol"].startswith("the answers of 2 examples")
+    assert model.evaluate(path, limit=1)["tokens"] == 5
+
+
+def test_of_a_folder_with_both_splits_the_validation_files_are_scored(model, tmp_path):
+    (tmp_path / "train.txt").write_text("trained on")
+    (tmp_path / "val.txt").write_text("held")
+    figures = model.evaluate(tmp_path)
+    assert figures["tokens"] == 3 and figures["protocol"].startswith("the validation files only")

@@ -128,7 +128,7 @@ def _turns(cells: dict[str, Any], names: Sequence[str], role: str) -> Messages:
     first = cells[names[0]]
     if isinstance(first, list):
         return _messages(first, names[0])
-    if len(names) == 1:
+    if len(names) == 1 or not _text(first, names[0]).strip():  # details alone are no prompt
         return [(role, _text(first, names[0]))]
     return [(role, "\n\n".join(text for name in names if (text := _text(cells[name], name)).strip()))]
 

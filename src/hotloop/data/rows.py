@@ -1,21 +1,26 @@
-"""Rows of JSON Lines, JSON, CSV, TSV and Parquet files, all parsed by DuckDB."""
+"""Rows of JSON Lines, JSON and Parquet files, which DuckDB streams, and of CSV and TSV files.
 
+DuckDB does not parse the last two. Its strict mode refuses mixed line endings, its lenient mode drops text without a
+word, and both count records where users need lines.
+"""
+
+import csv
 import glob
 import json
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from itertools import islice
+from functools import cache, lru_cache, partial
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hotloop.data.sources import COMPRESSIONS, file_format, is_compressed, read_blocks, read_lines
 from hotloop.errors import UserError
 
-LARGEST_JSON_VALUE = 256 << 20
-LARGEST_CSV_ROW = 16 << 20
+LARGEST_ROW = 16 << 20  # DuckDB's buffers are a multiple of this
+LARGEST_WRAPPER = 256 << 20  # a JSON object that holds the rows in a field, and so is read whole
 _LINES_ABOVE_HEADER = 100
 _DELIMITERS = "\x1f,;\t|"  # the first is for a header of one column, and is not found in text
 _SETTINGS: dict[str, Any] = {
@@ -31,8 +36,8 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _
 
 class Row(NamedTuple):
     fields: dict[str, Any]  # by `field_name`. Numbers are text
-    number: int  # in its file, from 0
-    place: Callable[[int], str]  # slow: it may read the file again
+    number: int
+    place: Callable[[int], str]  # of that number, in words. It may read the file again
 
     def field(self, name: str, kind: Any) -> Any:
         if not isinstance(self.fields.get(name), kind):
@@ -71,29 +76,33 @@ def read_rows(files: Sequence[Path], names: Collection[str]) -> Iterator[Row]:
         row = None
         for row in read(file, names):
             yield row
-        if is_compressed(file) and read is not _parquet:  # DuckDB takes a truncated stream for a shorter file
-            deque(read_blocks(file), 0)
         if row is None:
             raise UserError(f"{file} has no rows. Add some, or leave it out.")
 
 
-def _query(file: Path, select: str, **options: Any) -> Iterator[tuple[Any, ...]]:
-    """`select` has {} for a reader's arguments. The path is absolute, escaped and bound: never a URL, glob or SQL."""
-    import duckdb
+@cache
+def _duckdb() -> tuple[Any, type[Exception]]:
+    """One empty database, since opening it takes longer than reading a small file; and the class of its errors."""
+    try:
+        import duckdb
+    except ImportError as error:
+        raise UserError("JSON Lines, JSON and Parquet are read with DuckDB. Run `pip install duckdb`.") from error
+    return duckdb.connect(config=_SETTINGS), duckdb.Error
 
+
+def _query(file: Path, select: str, **options: Any) -> Iterator[str | None]:
+    """`select` has {} for a reader's arguments. The path is absolute, escaped and bound: never a URL, glob or SQL."""
+    database, failure = _duckdb()
     arguments = ", ".join(["$file", "hive_partitioning = false", *(f"{name} = ${name}" for name in options)])
     try:
-        with duckdb.connect(config=_SETTINGS) as connection:
-            connection.execute("SET enable_progress_bar = false")
-            connection.execute(select.format(arguments), {"file": glob.escape(str(file.absolute())), **options})
-            while rows := connection.fetchmany(256):
-                yield from rows
-    except (duckdb.Error, UnicodeDecodeError) as error:
+        with database.cursor() as cursor:
+            cursor.execute("SET enable_progress_bar = false")
+            cursor.execute(select.format(arguments), {"file": glob.escape(str(file.absolute())), **options})
+            while rows := cursor.fetchmany(256):
+                yield from (text for (text,) in rows)
+    except (failure, UnicodeDecodeError) as error:
+        _duckdb.cache_clear()  # some errors leave the database unusable
         raise _UnreadableError(error) from error
-
-
-def _compression(file: Path) -> str:
-    return COMPRESSIONS.get(file.suffix.lower(), "uncompressed")
 
 
 def _refusal(file: Path, error: Exception, fix: str) -> UserError:
@@ -101,8 +110,10 @@ def _refusal(file: Path, error: Exception, fix: str) -> UserError:
 
 
 def _objects(file: Path, **options: Any) -> Iterator[Any]:
-    options |= {"compression": _compression(file), "maximum_object_size": LARGEST_JSON_VALUE}
-    return (_decoded(text) for (text,) in _query(file, "FROM read_json_objects({})", **options))
+    options["compression"] = COMPRESSIONS.get(file.suffix.lower(), "uncompressed")
+    yield from map(_decoded, _query(file, "FROM read_json_objects({})", **options))
+    if is_compressed(file):  # DuckDB overlooks gzip's checksum, and a zstd stream that is cut short
+        deque(read_blocks(file), 0)
 
 
 def _decoded(text: str | None) -> Any:
@@ -126,7 +137,7 @@ def _by_number(file: Path, number: int) -> str:
 def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
     texts = _query(file, "SELECT to_json(hotloop_row) FROM read_parquet({}) hotloop_row")
     try:
-        yield from _as_rows((_decoded(text) for (text,) in texts), partial(_by_number, file))
+        yield from _as_rows(map(_decoded, texts), partial(_by_number, file))
     except _UnreadableError as error:
         raise _refusal(file, error, "Write or fetch it again.") from error
 
@@ -136,10 +147,13 @@ def _lines(file: Path, _: Collection[str]) -> Iterator[Row]:
         filled = (at for at, line in enumerate(read_lines(file), 1) if line.strip(" \t\v\f"))
         return f"{file}, line {next(islice(filled, number, None))}"
 
-    try:  # a bad line comes as NULL, in its place
-        yield from _as_rows(_objects(file, format="newline_delimited", ignore_errors=True), place)
+    # With ignore_errors a bad line comes as NULL, in its place.
+    values = _objects(file, format="newline_delimited", ignore_errors=True, maximum_object_size=LARGEST_ROW)
+    try:
+        yield from _as_rows(values, place)
     except _UnreadableError as error:
-        raise _refusal(file, error, f"Give an object a line, each under {LARGEST_JSON_VALUE >> 20} MiB.") from error
+        fix = f"Give a whole file with an object a line, each under {LARGEST_ROW >> 20} MiB."
+        raise _refusal(file, error, fix) from error
 
 
 def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
@@ -151,13 +165,18 @@ def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
             raise UserError(f"{file} has rows under {' and '.join(lists[:5])}. Save each list as a file of its own.")
         return value[lists[0]] if lists else [value]
 
+    largest = LARGEST_ROW if next(read_blocks(file), "").lstrip().startswith("[") else LARGEST_WRAPPER
+    rows = (row for value in _objects(file, format="auto", maximum_object_size=largest) for row in unwrapped(value))
     try:
-        rows = (row for value in _objects(file, format="auto") for row in unwrapped(value))
         yield from _as_rows(rows, partial(_by_number, file))
     except _UnreadableError as error:
-        if "maximum_object_size" not in str(error):
-            _name_bad_line(file)
-        raise _refusal(file, error, "Save it as JSON Lines.") from error
+        if "maximum_object_size" in str(error):
+            raise UserError(f"{file} has an object of over {largest >> 20} MiB. Save it as JSON Lines.") from error
+        _name_bad_line(file)
+        raise _refusal(file, error, "Mend it, or save it as JSON Lines.") from error
+    ends = (text[-1] for block in read_blocks(file) if (text := block.rstrip()))
+    if "".join(ends).endswith((",", "[")):  # DuckDB takes an array that is cut short after a row for a whole one
+        _name_bad_line(file)
 
 
 def _name_bad_line(file: Path) -> None:
@@ -170,45 +189,45 @@ def _name_bad_line(file: Path) -> None:
         raise UserError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}). Mend it.") from error
 
 
-def _table(file: Path, names: Collection[str]) -> Iterator[Row]:
-    """The header is the first line that has one of `names`. It sets the delimiter, and what is above is a title.
-
-    DuckDB's own detection takes a title for the header, and drops the rows above one that has a cell too many.
-    """
+def _header(file: Path, names: Collection[str]) -> tuple[int, str]:
+    """The index and text of the first line that has some of `names`. What stands above it is a title."""
     top = list(islice(read_lines(file), _LINES_ABOVE_HEADER))
-    cells = ([field_name(cell.strip(' "')) for cell in re.split(f"[{_DELIMITERS}]", line)] for line in top)
-    skip = next((at for at, line in enumerate(cells) if not set(line).isdisjoint(names)), None)
-    if skip is None:  # the fullest line gives the best message about the fields
-        skip = max(range(len(top[:5])), key=lambda at: len(re.findall(f"[^{_DELIMITERS}]+", top[at])), default=0)
-    header = "".join(top[skip : skip + 1])
+    widths = [1]
+    for at, line in enumerate(top):
+        cells = [name for cell in re.split(f"[{_DELIMITERS}]", line) if (name := field_name(cell.strip(' "')))]
+        known = sum(cell in names for cell in cells)
+        # One such word under a line as full as its own is more likely a value, under a header of other names.
+        if known > 1 or (known and max(widths) < max(len(cells), 2)):
+            return at, line
+        widths.append(len(cells))
+    at = max(range(len(top[:5])), key=widths[1:].__getitem__, default=0)  # for the message that lists the fields
+    return at, "".join(top[at : at + 1])
+
+
+def _table(file: Path, names: Collection[str]) -> Iterator[Row]:
+    skip, header = _header(file, names)
     delimiter = max(_DELIMITERS, key=header.count)
-    records = partial(
-        _query,
-        file,
-        "FROM read_csv({})",
-        auto_detect=False,
-        header=False,
-        skip=skip,
-        delim=delimiter,
-        quote='"',
-        escape='"',
-        columns={f"c{at}": "VARCHAR" for at in range(header.count(delimiter) + 1)},
-        compression=_compression(file),
-        max_line_size=LARGEST_CSV_ROW,
-        buffer_size=2 * LARGEST_CSV_ROW,
-    )
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
+    lines = (line + "\n" for line in islice(read_lines(file), skip, None))
+    records = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
+    line = skip + 1
 
     def place(number: int) -> str:
-        return _by_number(file, number + skip)
+        return f"{file}, line {number}"
 
     try:
-        found = enumerate(records())
-        columns = [field_name(cell or "") for cell in next(found, (0, ()))[1]]
+        columns = [field_name(cell) for cell in next(records, [])]
         if twice := next((name for name in names if columns.count(name) > 1), None):
             raise UserError(f"{file} has two columns called '{twice}'. Rename one.")
-        for number, record in found:
-            if any(record):
-                texts = (cell and cell.replace("\r\n", "\n").replace("\r", "\n") for cell in record)
-                yield Row(dict(zip(columns, texts, strict=True)), number, place)
-    except _UnreadableError as error:
-        raise _refusal(file, error, "Put quotes around cells that hold the delimiter.") from error
+        line = skip + records.line_num + 1
+        for record in records:
+            if any(map(str.strip, record)):
+                if any(map(str.strip, record[len(columns) :])) or any(x in names for x in columns[len(record) :]):
+                    raise csv.Error(f"the header has {len(columns)} cells, and the row {len(record)}")
+                yield Row(dict(zip_longest(columns, record[: len(columns)])), line, place)
+            line = skip + records.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{place(line)}: this row cannot be read ({error}).\n"
+            "Put quotes around a cell that holds the delimiter, a line break or a quote, and double the quotes in it."
+        ) from error

@@ -33,8 +33,9 @@ _REFUSED = {
     (".bz2", ".xz", ".lz4", ".zip", ".7z", ".tar", ".tgz", ".npz"): "only .gz and .zst are read as they are. Unpack it",
     (".pkl", ".pickle"): "pickles are not read. Save the data as text or JSON Lines",
 }
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation)(?![a-z])")
-_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_TRAINING, _VALIDATION, _TEST = (
+    re.compile(f"(?<![a-z])({words})(?![a-z])") for words in ("train|training", "val|valid|validation", "test")
+)
 
 
 def as_list(paths: Paths) -> list[str]:
@@ -58,14 +59,15 @@ def is_row_file(path: Path) -> bool:
     return file_format(path) in _ROW_FORMATS
 
 
-def split_validation(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+def split_validation(files: Sequence[Path], words: re.Pattern[str] = _VALIDATION) -> tuple[list[Path], list[Path]]:
     """The training files, and those whose name (or else whose folder's) has the word val, valid or validation.
 
     Names count only where another file is called train in the same way: "val-d-isere.txt" among essays is an essay.
     """
-    for labels in ({file: file.name.lower() for file in files}, {file: file.parent.name.lower() for file in files}):
-        training = {file for file in files if _TRAINING.search(labels[file])}
-        held = dict.fromkeys(file for file in files if _VALIDATION.search(labels[file]) and file not in training)
+    data = [file for file in files if file_format(file) in (".txt", *_ROW_FORMATS, *_TOKEN_FORMATS)]  # not train.py
+    for labels in ({file: file.name.lower() for file in data}, {file: file.parent.name.lower() for file in data}):
+        training = {file for file in data if _TRAINING.search(labels[file])}
+        held = dict.fromkeys(file for file in data if words.search(labels[file]) and file not in training)
         if training and held:
             return [file for file in files if file not in held], list(held)
     return list(files), []
@@ -74,16 +76,15 @@ def split_validation(files: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 def find_splits(data: Paths, val: Paths | None) -> tuple[list[Path], list[Path]]:
     """The training and the validation files, for DATA and --val: other data, "none", or None to go by names.
 
-    A file that is named as validation data is not trained on, whatever `val` is.
+    A file that is named as validation or test data is not trained on, whatever `val` is.
     """
     files, named = split_validation(find_files(as_list(data)))
-    if val is None:
-        return files, named
-    given = [] if as_list(val) == ["none"] else find_files(as_list(val))
-    held = {file.resolve() for file in given}
-    if unused := [file for file in named if file.resolve() not in held]:
-        log.info(f"Left out of training, for being named as validation data: {unused[0]} ({len(unused):,} in all).")
-    return [file for file in files if file.resolve() not in held] or files, given
+    files, tests = split_validation(files, _TEST)
+    chosen = named if val is None else [] if as_list(val) == ["none"] else find_files(as_list(val))
+    held = {file.resolve() for file in chosen}
+    if unused := [file for file in named + tests if file.resolve() not in held]:
+        log.info(f"Left out, being named as validation or test data: {unused[0]} ({len(unused):,} in all).")
+    return [file for file in files if file.resolve() not in held] or files, chosen
 
 
 def find_files(patterns: Sequence[str | Path]) -> list[Path]:
@@ -170,6 +171,11 @@ def _usable_files(pattern: str | Path) -> list[Path]:
             raise UserError(f"{file} is {flaw}. Give a file of UTF-8 text, rows or tokens.")
         else:
             skipped.append(f"{file} ({flaw})")
+    # nanoGPT keeps its script, notes and the raw text beside the tokens that it made of them.
+    made = {file.parent for file in usable if file.name == "train.bin"}
+    beside = dict.fromkeys(file for file in usable if file.parent in made and not is_token_file(file))
+    usable = [file for file in usable if file not in beside]
+    skipped += [f"{file} (beside train.bin)" for file in beside]
     if skipped:
         listed = ", ".join(skipped[:5]) + (", ..." if len(skipped) > 5 else "")
         log.warning(f"Skipped {len(skipped):,} of the files in {pattern}: {listed}")

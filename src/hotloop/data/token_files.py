@@ -2,6 +2,7 @@
 
 import struct
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def _open_npy(path: Path) -> Tokens:
     try:
         # Unlike np.load, this reads the .npy format alone, and refuses the arrays of objects that pickles hide in.
         array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call, unused-ignore]
-    except ValueError as error:
+    except (ValueError, TypeError, OverflowError, SyntaxError, TokenError) as error:  # the header is a Python literal
         raise UserError(f"{path} is not a whole .npy array of numbers ({error}). Write or fetch it again.") from error
     if array.dtype.kind not in "iu":
         raise UserError(f"{path} holds {array.dtype} values. Save token ids as an array of integers.")
