@@ -91,10 +91,9 @@ def _file_bytes(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields, pro
             # A token may span a join in the history. Each answer then gets the prompt that generating would see.
             apart = len(chain) > 2 and next(texts) != [token for part in parts[:-1] for token in part]
             for at in range(0, len(chain), 2):
-                prompt = tokenizer.encode("".join(chain[: at + 1])) if apart else parts[at]
-                joined.fromlist(prompt)
-                joined.fromlist(parts[at + 1])
-                turns.fromlist([len(prompt), len(parts[at + 1]), apart or not at])
+                prompt, answer = tokenizer.encode("".join(chain[: at + 1])) if apart else parts[at], parts[at + 1]
+                joined.fromlist(prompt + answer)
+                turns.fromlist([len(prompt), len(answer), apart or not at])
         ids = np.asarray(joined, dtype)
         total, unknown = total + len(ids), unknown + count(ids, tokenizer.unknown)
         yield ids.tobytes()

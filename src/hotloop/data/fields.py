@@ -128,9 +128,11 @@ def _turns(cells: dict[str, Any], names: Sequence[str], role: str) -> Messages:
     first = cells[names[0]]
     if isinstance(first, list):
         return _messages(first, names[0])
-    if len(names) == 1 or not _text(first, names[0]).strip():  # details alone are no prompt
-        return [(role, _text(first, names[0]))]
-    return [(role, "\n\n".join(text for name in names if (text := _text(cells[name], name)).strip()))]
+    text = first if isinstance(first, str) else _text(first, names[0])
+    for name in names[1:]:
+        if cells[name] and text.strip() and (detail := _text(cells[name], name)).strip():  # alone, it is no prompt
+            text += "\n\n" + detail
+    return [(role, text)]
 
 
 def _messages(value: Any, name: str) -> Messages:

@@ -47,17 +47,17 @@ class Prompter:
         """One chain, unless the template rewrites earlier turns. None if there is no answer, or a turn is blank."""
         if len(messages) > MOST_MESSAGES:
             raise UserError(f"it has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}. Split it.")
+        answered = len(messages)
+        while answered and messages[answered - 1][0] != "assistant":
+            answered -= 1
         roles, texts = [], []
-        answered = 0
-        for role, text in messages:
+        for role, content in messages[:answered]:
+            text = content.removesuffix(self.marker) if role == "assistant" else content
+            if not text.strip() and role != "system":
+                return []
             roles.append(role)
-            if role == "assistant":
-                text, answered = text.removesuffix(self.marker), len(roles)
             texts.append(text)
-        del roles[answered:], texts[answered:]
-        if not answered or not all(text.strip() or role == "system" for role, text in zip(roles, texts, strict=True)):
-            return []
-        if not self._is_ours:
+        if not (self._is_ours and answered):
             return self._render(list(zip(roles, texts, strict=True)))
         # Rendering takes longer than tokenising, and our template only copies the contents.
         return [[part.format(*texts) for part in self._outline(tuple(roles))]]

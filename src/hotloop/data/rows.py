@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,7 +99,7 @@ def _query(file: Path, select: str, **options: Any) -> Iterator[str | None]:
             cursor.execute("SET enable_progress_bar = false")
             cursor.execute(select.format(arguments), {"file": glob.escape(str(file.absolute())), **options})
             while rows := cursor.fetchmany(256):
-                yield from (text for (text,) in rows)
+                yield from chain.from_iterable(rows)
     except (failure, UnicodeDecodeError) as error:
         _duckdb.cache_clear()  # some errors leave the database unusable
         raise _UnreadableError(error) from error
@@ -124,10 +124,14 @@ def _decoded(text: str | None) -> Any:
 
 
 def _as_rows(values: Iterator[Any], place: Callable[[int], str]) -> Iterator[Row]:
+    names = None
     for number, value in enumerate(values):
         if not isinstance(value, dict):
             raise UserError(f"{place(number)}: this is not a JSON object with valid text. Mend or remove it.")
-        yield Row({field_name(name): cell for name, cell in value.items()}, number, place)
+        if value.keys() != names:  # or else they are the last row's, and in the right form already
+            value = {field_name(name): cell for name, cell in value.items()}
+            names = value.keys()
+        yield Row(value, number, place)
 
 
 def _by_number(file: Path, number: int) -> str:
