@@ -1,5 +1,7 @@
 """What hotloop's generating and evaluating are compared with. Both peers take and return ids as (texts, length)."""
 
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -27,6 +29,24 @@ class Transformers:
         return sum(self._model(row, labels=row, use_cache=False).loss for row in ids.split(1)) / len(ids)
 
 
+SDPA = False
+
+
+def _linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:
+    """For one row, the compiler beats cuBLAS with kernels of its own, but writes those only if the bias is apart."""
+    return F.linear(x, layer.weight) + layer.bias if x.numel() == x.shape[-1] else layer(x)
+
+
+def _graphed(work: Callable[[], None]) -> Callable[[], None]:
+    work()
+    if not torch.cuda.is_initialized():
+        return work
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return lambda _=work: graph.replay()  # `work` keeps its tensors alive
+
+
 class Compiled:
     """The training baseline's weights over a static cache, compiled with coordinate descent, one CUDA graph a token.
 
@@ -38,37 +58,59 @@ class Compiled:
         config = source.config()
         tensors = source.tensors(config)
         self._model = Baseline(config, {key: tensors[key] for key in parameter_shapes(config)}).to(device, dtype).eval()
-        self._caches: list[Tensor] = []
         torch._inductor.config.coordinate_descent_tuning = True
-        self._decode = torch.compile(self._next, mode="reduce-overhead", fullgraph=True, dynamic=False)
+        self._compiled = torch.compile(self._next, fullgraph=True, dynamic=False)
         self._loss = torch.compile(self._model, dynamic=False)
+        self._decoder = cache(self._new_decoder)
 
-    def _next(self, ids: Tensor, positions: Tensor) -> Tensor:
+    def _next(self, ids: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
         model, config = self._model, self._model.config
-        seen = torch.arange(self._caches[0].shape[2], device=ids.device) <= positions[:, None]
+        seen = torch.arange(caches[0].shape[2], device=ids.device) <= positions[:, None]
         x = model.wte(ids) + model.wpe(positions)
-        for block, keys, values in zip(model.h, self._caches[::2], self._caches[1::2], strict=True):
-            qkv = block.attn["c_attn"](block.ln_1(x)).chunk(3, -1)
+        for block, keys, values in zip(model.h, caches[::2], caches[1::2], strict=True):
+            qkv = _linear(block.attn["c_attn"], block.ln_1(x)).chunk(3, -1)
             q, k, v = (part.unflatten(-1, (config.heads, -1)).transpose(1, 2) for part in qkv)
             keys[:, :, positions], values[:, :, positions] = k, v
-            x = x + block.attn["c_proj"](
-                F.scaled_dot_product_attention(q, keys, values, seen).transpose(1, 2).flatten(2)
-            )
-            x = x + block.feed_forward(x)
+            if len(positions) > 1:
+                mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            elif SDPA:
+                mixed = F.scaled_dot_product_attention(q, keys, values, seen)
+            else:  # written out, the compiler makes faster kernels for one query than PyTorch's fused attention
+                scores = (q.float() * keys).sum(-1).masked_fill(~seen, -torch.inf) * q.shape[-1] ** -0.5
+                mixed = (scores.softmax(-1)[..., None] * values).sum(2, keepdim=True).to(x.dtype)
+            x = x + _linear(block.attn["c_proj"], mixed.transpose(1, 2).flatten(2))
+            x = x + _linear(block.mlp["c_proj"], F.gelu(_linear(block.mlp["c_fc"], block.ln_2(x)), approximate="tanh"))
         return F.linear(model.ln_f(x[:, -1:]), model.wte.weight)[..., : config.vocabulary].argmax(-1)
 
-    def generate(self, ids: Tensor, new: int, top_p: float | None) -> Tensor:
-        config, (texts, length) = self._model.config, ids.shape
+    def _new_decoder(self, texts: int, length: int, new: int) -> Callable[[Tensor], Tensor]:
+        config, table = self._model.config, self._model.wte.weight
         shape = (texts, config.heads, length + new, config.width // config.heads)
-        if not self._caches or self._caches[0].shape != shape:
-            self._caches = [self._model.wte.weight.new_zeros(shape) for _ in range(2 * config.layers)]
-            for cache in self._caches:
-                torch._dynamo.mark_static_address(cache)
-        positions = torch.arange(length + new, device=ids.device)
-        made = [self._next(ids, positions[:length])]
-        for position in positions[length:-1].split(1):
-            made.append(self._decode(made[-1], position).clone())  # the next replay overwrites the graph's result
-        return torch.cat(made, 1)
+        caches = [table.new_zeros(shape) for _ in range(2 * config.layers)]
+        ids, position = table.new_zeros(texts, length + new, dtype=torch.long), table.new_zeros(1, dtype=torch.long)
+        latest = ids[:, :1].clone()
+
+        def prefill() -> None:
+            latest.copy_(self._next(ids[:, :length], torch.arange(length, device=ids.device), caches))
+            ids[:, length : length + 1] = latest
+            position.fill_(length)
+
+        def step() -> None:
+            latest.copy_(self._compiled(latest, position, caches))
+            ids.index_copy_(1, position.add_(1), latest)
+
+        first, later = map(_graphed, (prefill, step))
+
+        def generate(prompts: Tensor) -> Tensor:
+            ids[:, :length] = prompts
+            first()
+            for _ in range(new - 1):
+                later()
+            return ids[:, length:]
+
+        return generate
+
+    def generate(self, ids: Tensor, new: int, top_p: float | None) -> Tensor:
+        return self._decoder(*ids.shape, new)(ids)
 
     def loss(self, ids: Tensor) -> Tensor:
         """Only for timing: the vocabulary's padding is inside this softmax."""

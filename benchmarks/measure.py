@@ -1,5 +1,6 @@
 """Running a system in a process of its own, and reading its figures."""
 
+import json
 import math
 import multiprocessing
 import os
@@ -79,18 +80,26 @@ def machine() -> str:
         return process.submit(report).result()
 
 
-def seconds_to_first_step(data: str, options: dict[str, Any], caches: str) -> float:
-    """Of the command, from its launch. Whatever is tokenised, compiled or tuned is kept in `caches`."""
-    names = ("HOTLOOP_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+def first_steps(
+    data: str, options: dict[str, Any], steps: int, caches: str | None = None, torchrun: bool = False
+) -> tuple[float, list[dict[str, Any]]]:
+    """Runs the command until it has logged `steps`. Returns the seconds from its launch, and its metrics.
+
+    Whatever is tokenised, compiled or tuned is kept in `caches`, if that is given.
+    """
+    names = ("HOTLOOP_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH") if caches else ()
     environment = os.environ | {name: f"{caches}/{name.lower()}" for name in names}
-    flags = [word for name, value in (options | {"steps": 2}).items() for word in (flag(name), str(value))]
+    if torchrun:  # what it sets for one process
+        environment |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in options.items()]
     with tempfile.TemporaryDirectory() as out:
         metrics, began = Path(out, "metrics.jsonl"), time.perf_counter()
         command = [sys.executable, "-m", "hotloop", "train", data, "--out", out, *flags]
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None and not (metrics.exists() and metrics.stat().st_size):
+            while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= steps):
+                if process.poll() is not None:
+                    raise SystemExit(f"{' '.join(command)} ended early")
                 time.sleep(0.02)
             seconds = time.perf_counter() - began
-        if process.returncode:
-            raise SystemExit(f"{' '.join(command)} failed")
-    return seconds
+            process.kill()
+        return seconds, [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]

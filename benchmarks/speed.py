@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.measure import Contender, Measurement, machine, seconds_to_first_step
+from benchmarks.measure import Contender, Measurement, first_steps, machine
 
 
 class Case(NamedTuple):
@@ -81,8 +81,8 @@ def main() -> None:
     if "start" in arguments.cases:
         with tempfile.TemporaryDirectory() as caches:
             for state in "empty", "warm":
-                seconds = seconds_to_first_step(
-                    arguments.data, {"tokenizer": arguments.tokenizer} | CASES["124m"].options, caches
+                seconds, _ = first_steps(
+                    arguments.data, {"tokenizer": arguments.tokenizer} | CASES["124m"].options, 1, caches
                 )
                 results[f"seconds to first step, {state} caches"] = round(seconds, 1)
                 print(f"Launch to first step with {state} caches: {seconds:.1f} s", flush=True)

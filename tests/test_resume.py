@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import hotloop
+from hotloop.training import checkpoints as checkpoint_files
 from hotloop.training import memory, saving
 from hotloop.training import run as training_run
 from processes import exit_codes, start, steps_logged, wait_until
@@ -208,6 +209,15 @@ def test_disk_without_room_is_refused_before_training(train, out, monkeypatch):
     with pytest.raises(hotloop.UserError, match="another disk"):
         train()
     assert not out.exists()
+
+
+def test_on_a_tight_disk_the_older_checkpoint_goes_before_the_next_is_written(train, out, before_step, monkeypatch):
+    seen, save = [], checkpoint_files.save_tensors
+    monkeypatch.setattr(
+        checkpoint_files, "save_tensors", lambda *given: (seen.append(len(list(out.glob("*/step-*")))), save(*given))
+    )
+    before_step(1, lambda _: monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0)))
+    assert checkpoints(train(steps=4, save_every=1).out) == [3, 4] and set(seen) == {0, 1}
 
 
 def test_divergence_leaves_the_last_good_checkpoint(train, out, before_step):

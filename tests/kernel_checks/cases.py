@@ -215,8 +215,8 @@ def stacks(make, count, rows, columns):
     return {"gram": gram, "tall_gram": tall_gram, "out": out, "quadratic": quadratic}
 
 
-def decoding_ops(make, layers=(), in_8_bits=False):
-    return choose_decoding_ops(make.ops, layers, in_8_bits)
+def decoding_ops(make, layers=(), in_8_bits=False, head=None):
+    return choose_decoding_ops(make.ops, [*layers, head or (None, Affine(make.weight(8, 8), None))], in_8_bits)
 
 
 def skinny(make, rows, width, exact=False, in_8_bits=False):
@@ -225,21 +225,25 @@ def skinny(make, rows, width, exact=False, in_8_bits=False):
     up, down, table = make.layer(width, 4 * width), make.layer(4 * width, width), make.weight(384, width)
     for weight in (up.weight, down.weight) if in_8_bits else ():
         weight.working.copy_(weight.master.copy_(round_to_8_bits(weight.master.float())))
-    ops, logits = decoding_ops(make, [(norm, up), (None, down)], in_8_bits), make.normal(1, 384, dtype=make.wide)
+    table.working.copy_(table.master - table.master.mean(0))
+    ops = decoding_ops(make, [(norm, up), (None, down)], in_8_bits, (norm, Affine(table, None)))
     normed = ops.add_norm(Stream(None, x, None, None), norm, 1e-5, up.weight)[1]
     hidden = ops.linear_gelu(normed, up, exact, down.weight)[0]
-    total = ops.add_norm(ops.linear_add(hidden, down, make.normal(rows, width), None), norm, 1e-5, table)[0]
-    ops.head(x[:1], table, logits)
+    total, last, _ = ops.add_norm(ops.linear_add(hidden, down, make.normal(rows, width), None), norm, 1e-5, table)
+    logits = make.normal(rows, 384, dtype=make.wide)
+    ops.head(last, table, logits) if rows <= 8 else logits.zero_()  # for more rows it is cuBLAS
     return {"linear": ops.linear(normed, up), "hidden": hidden, "total": total, "logits": logits}
 
 
 def cached_attention(make, positions, heads, size, scale=1.0):
+    """Seen through the product that reads it, since for one text that adds up its parts."""
     cache = make.normal(len(positions) + 1, 2, heads, max(positions) + 1, size, scale=scale)
-    slots, ops = make.scalar(range(len(positions), 0, -1), torch.int32), decoding_ops(make)
+    projection = make.layer(heads * size, heads * size)
+    slots, ops = make.scalar(range(len(positions), 0, -1), torch.int32), decoding_ops(make, [(None, projection)])
     for slot, position in zip(range(len(positions), 0, -1), positions, strict=True):
         cache[slot, :, :, position:] = torch.nan
     qkv, places = make.normal(len(positions), 3 * heads * size, scale=scale), make.scalar(positions, torch.int32)
-    first, again = (ops.attend_cached(qkv, cache, slots, places, size**-0.5) for _ in range(2))
+    first, again = (ops.linear(ops.attend_cached(qkv, cache, slots, places, size**-0.5), projection) for _ in range(2))
     return {"first": first, "again": again, "cache": cache.nan_to_num()}
 
 
@@ -258,7 +262,7 @@ def sampling(make, vocabulary):
     logits, out = make.normal(len(settings), vocabulary + 47, scale=2, dtype=make.wide), make.ids(len(settings), 1)
     logits[:, make.ids(vocabulary + 47, vocabulary) >= 200] -= 64
     logits[:, vocabulary:], picked = 100, {}
-    for draw in 0.3, 0.8:
+    for draw in 0.3125, 0.8125, 0.96875:
         draws = make.scalar([draw] * len(settings))
         decoding_ops(make).sample(logits[:, :vocabulary], make.scalar(settings).T.contiguous(), draws, out)
         picked[f"draw {draw}"] = out.to(make.wide)
@@ -307,10 +311,11 @@ SMALL = {
     "update, skipped": partial(update, shape=(3, 40, 144), clipping=0.0),
     "casts": partial(casts, size=4099),
     "stacks": partial(stacks, count=3, rows=72, columns=288),
-    "decoding, products": partial(skinny, rows=1, width=80),
-    "decoding, products in 8 bits": partial(skinny, rows=2, width=80, exact=True, in_8_bits=True),
-    "decoding, attention, shared": partial(cached_attention, positions=[400], heads=1, size=64, scale=9.0),
-    "decoding, attention": partial(cached_attention, positions=[0, 1, 63, 64, 200], heads=2, size=24),
+    "decoding, one row": partial(skinny, rows=1, width=80),
+    "decoding, one row in 8 bits": partial(skinny, rows=1, width=80, in_8_bits=True),
+    "decoding in Gluon, few rows in 8 bits": partial(skinny, rows=2, width=80, exact=True, in_8_bits=True),
+    "decoding in Gluon, attention in parts": partial(cached_attention, positions=[400], heads=1, size=64, scale=9.0),
+    "decoding in Gluon, attention": partial(cached_attention, positions=[0, 1, 63, 64, 200], heads=2, size=24),
     "decoding, sampling": partial(sampling, vocabulary=9001),
 }
 
@@ -336,6 +341,10 @@ LARGE = {
     "attention, long with dropout": partial(attention, lengths=[1024] * 2, heads=12, size=64, rate=0.1),
     "head, 124m": partial(head, tokens=2048, width=768, vocabulary=50257, gap=300),
     "decoding, products, 1558m": partial(skinny, rows=4, width=1600, in_8_bits=True),
+    "decoding, one row, 1558m": partial(skinny, rows=1, width=1600, in_8_bits=True),
+    "decoding, products, 8 rows": partial(skinny, rows=8, width=768),
+    "decoding, products, 50 rows": partial(skinny, rows=50, width=768),
+    "decoding, attention, empty parts": partial(cached_attention, positions=[3], heads=3, size=128),
     "decoding, products, 124m": partial(skinny, rows=1, width=768),
     "decoding, attention, one text": partial(cached_attention, positions=[1023], heads=12, size=64),
     "decoding, attention, many texts": partial(cached_attention, positions=range(0, 1024, 32), heads=12, size=64),
@@ -361,6 +370,7 @@ def products(tokens, width, vocabulary):
     return [
         Product(up, plain, (bf16, bf16, bf16), e.BIAS, bias),
         Product(up, plain, (bf16, bf16, bf16), e.GELU_TANH, bias),
+        Product(up, plain, (bf16, bf16, bf16), e.GELU_TANH_ALONE, bias),
         Product(up, plain, (bf16, bf16, bf16), e.GELU_EXACT, (None,)),
         Product(down, plain, (bf16, bf16, bf16), e.RESIDUAL, (Blank((width,), bf16),)),
         Product(down, flipped, (bf16, bf16, bf16), e.PLAIN),

@@ -59,6 +59,8 @@ def assert_matches_twin(case, context, fp8=False):
 
 @pytest.mark.parametrize("name", cases.SMALL)
 def test_small(name, context):
+    if "Gluon" in name and not ON_GPU:
+        pytest.skip("Gluon does not run in the interpreter")
     assert_matches_twin(cases.SMALL[name], context)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,7 @@ def assert_compile_and_fit(release, gpu):
     assert process.returncode == 0, process.stderr[-3000:]
 
     kernels = [json.loads(line) for line in process.stdout.splitlines()]
-    products = [kernel for kernel in kernels if "gemm" in kernel["kernel"] or "attention" in kernel["kernel"]]
+    products = [kernel for kernel in kernels if re.search("gemm|attention|few_rows", kernel["kernel"])]
     assert products
     assert [kernel for kernel in kernels if kernel["shared"] > getattr(cases, gpu).shared_memory] == []
     assert [kernel for kernel in kernels if kernel["float_atomics"]] == []

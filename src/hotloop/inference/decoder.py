@@ -4,6 +4,7 @@ All that a burst needs is sent before it starts, random numbers included. Each o
 step before wrote, so the host has no part in the loop.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,7 +52,7 @@ class Decoder:
         self._places = integers(1 + steps, rows)  # the slots, then each step's positions
         self._controls = torch.zeros(3 + steps, rows, device=context.device)  # the settings, then each step's draws
         self._logits = context.empty(self.slots, config.padded_vocabulary)
-        self._sizes = Sizes(ops, 1, self.slots, lambda rows: [partial(self._step, rows, i) for i in range(steps)])
+        self._sizes = Sizes(ops, 1, self.slots, self._works)
 
     def warm_up(self) -> None:
         self._sizes.prepare_all()
@@ -67,8 +68,10 @@ class Decoder:
     def decode(self, seated: Seated, steps: int) -> Arriving:
         self._send(seated, steps)
         torch.index_select(self._latest, 0, self._places[0], out=self._tokens[0])
+        *singly, together = self._sizes.prepared(self._sizes.padded(len(seated)))
+        whole = steps == len(singly) and all(request.top is None for request in seated)
         ranked = []
-        for step, run in enumerate(self._sizes.prepared(self._sizes.padded(len(seated)))[:steps]):
+        for step, run in enumerate([together] if whole else singly[:steps]):
             run()
             ranked += self._rank(seated, step)
         return self._results(seated, steps, ranked)
@@ -85,6 +88,16 @@ class Decoder:
             request.launched += steps
         send(torch.from_numpy(places), self._places)
         send(torch.from_numpy(controls), self._controls)
+
+    def _works(self, rows: int) -> list[Callable[[], None]]:
+        """Each step of a burst, and then all as one, which saves the pauses between graphs."""
+        steps = [partial(self._step, rows, step) for step in range(self.longest_burst)]
+
+        def together() -> None:
+            for step in steps:
+                step()
+
+        return [*steps, together]
 
     def _step(self, rows: int, step: int) -> None:
         slots, positions = self._places[0, :rows], self._places[1 + step, :rows]

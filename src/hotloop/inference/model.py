@@ -57,7 +57,7 @@ class Model:
             parameters.load(tensors)
             if not parameters.are_finite():
                 raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
-            self._gpt2 = GPT2(ops, config, parameters.weights())
+            self._gpt2 = GPT2(ops, config, parameters.weights(training=False))
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -69,8 +69,7 @@ class Model:
 
     @cached_property
     def _engine(self) -> Engine:
-        layers = [layer for block in self._gpt2.weights.blocks for layer in block.layers]
-        ops = choose_decoding_ops(self._gpt2.ops, layers, self._options.weight_bits == 8)
+        ops = choose_decoding_ops(self._gpt2.ops, self._gpt2.weights.layers, self._options.weight_bits == 8)
         return Engine(Decoder(self._gpt2, ops, self.tokenizer.size, self._options.slots))
 
     @cached_property

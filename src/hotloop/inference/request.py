@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.inference.options import Sampling
 from hotloop.inference.text import TextStream
+from hotloop.runtime.random import DRAWS
 
 
 class Likelihood(NamedTuple):
@@ -60,7 +61,7 @@ class Request:
 
     def draw(self) -> float:
         """The random number for the next token. It is below 1 in float32 too."""
-        return int(self._random.random() * 2**24) / 2**24
+        return int(self._random.random() * DRAWS) / DRAWS
 
     def receive(self, tokens: list[int], likelihoods: Sequence[Likelihood] = ()) -> None:
         """The device does not know where a text ends, so some of `tokens` may lie beyond that."""

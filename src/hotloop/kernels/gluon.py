@@ -1,4 +1,4 @@
-"""Gluon building blocks for Hopper: barriers, copies by the copy engine (TMA), and one spelling for all releases."""
+"""Gluon building blocks: indices, Hopper's barriers and copies by the copy engine (TMA), and one spelling for all releases."""
 
 from typing import Any, TypeAlias
 
@@ -24,6 +24,23 @@ _TYPES = {
     torch.float8_e4m3fn: gl.float8e4nv,
     torch.float8_e5m2: gl.float8e5,
 }
+
+
+@gluon.constexpr_function
+def _only(axis: int, layout: Any, axes: int) -> Any:
+    for other in reversed(range(axes)):
+        layout = layout if other == axis else gl.SliceLayout(other, layout)
+    return layout
+
+
+@gluon.jit
+def along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr, AXES: gl.constexpr) -> gl.tensor:
+    """0 to SIZE - 1 along one axis of a layout, and length 1 along the others."""
+    x = gl.arange(0, SIZE, _only(AXIS, LAYOUT, AXES))
+    for other in gl.static_range(AXES):
+        if other != AXIS:
+            x = x.expand_dims(other)
+    return x
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from hotloop.model.config import ModelConfig
 from hotloop.model.parameters import BlockWeights, Weights
 from hotloop.ops.protocol import Ops, Saved, Stream, StreamGradient, Weight
-from hotloop.runtime.fp8 import Operand
+from hotloop.runtime.fp8 import Fp8, Operand
 from hotloop.runtime.random import Dropout
 
 Attend = Callable[[Tensor, Dropout | None, Weight], tuple[Operand, Saved]]
@@ -99,7 +99,7 @@ class GPT2:
     def hidden(self, tokens: Tensor, positions: Tensor, attends: Iterable[Attend] | None = None) -> Tensor:
         """What the head reads, without dropout. `attends`, one for each layer, replaces `packed`."""
         x, _ = self._forward(tokens, positions, repeat(None), attends=attends)
-        assert isinstance(x, Tensor), "FP8 is for training only"
+        assert not isinstance(x, Fp8), "FP8 is for training only"
         return x
 
     def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:

@@ -39,6 +39,10 @@ class Weights:
     final_norm: Affine
     head: Weight  # usually `tokens` again. Its working copy is centred
 
+    @property
+    def layers(self) -> Layers:
+        return [*(layer for block in self.blocks for layer in block.layers), (self.final_norm, Affine(self.head, None))]
+
 
 class Parameters:
     """Masters, working copies and gradients. Of the matrices, only the `own` layers have masters here."""
@@ -113,7 +117,7 @@ class Parameters:
         def weight(path: str) -> Weight:
             working = self.working.view(path)
             master = self.master.view(path) if self.master.holds(path) else working.to("meta", self.wide)
-            return Weight(master, working, self.gradient.view(path), accumulate)
+            return Weight(master, working, self.gradient.view(path), accumulate, training)
 
         def matrix(path: str, name: str, layer: int) -> Weight:
             plain = weight(path)

@@ -61,11 +61,11 @@ def model_obstacle(facts: Facts, dtype: torch.dtype, width: int, heads: int, inn
         return "the kernels compute in bf16 (use --precision bf16)"
     if width > MAX_WIDTH:
         return f"the kernels take widths up to {MAX_WIDTH}, not {width}"
-    if inner % 16:
-        return f"the kernels need an MLP width that is a multiple of 16, not {inner}"
     size, largest = width // heads, largest_head_size(facts)
     if size % 8 or size > largest:
         return f"the kernels need a head size (width / heads) that is a multiple of 8 up to {largest}, not {size}"
+    if inner % 16:
+        return f"the kernels need an MLP width that is a multiple of 16, not {inner}"
     return None
 
 

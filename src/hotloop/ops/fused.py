@@ -124,6 +124,10 @@ class FusedOps:
     def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
         shape = (len(x), layer.weight.master.shape[1])
         out = self._input_of(reader, *shape)
+        if not layer.weight.trained:
+            epilogue = epilogues.GELU_EXACT_ALONE if exact else epilogues.GELU_TANH_ALONE
+            matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias))
+            return out, None
         slope = self.context.empty(*shape, dtype=out.dtype)  # it lies near 0 to 1, so in FP8 it needs no scale
         epilogue = epilogues.GELU_EXACT if exact else epilogues.GELU_TANH
         matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias), extra=slope)

@@ -29,6 +29,7 @@ class Weight:
     working: Tensor  # what matrix products read: a 16-bit copy, or the master itself
     gradient: Tensor
     accumulate: bool = False  # whether backward adds to `gradient`, or overwrites it
+    trained: bool = True  # whether any backward follows
     middle: Tensor | None = None  # a row that the working copies have subtracted from each of theirs
     # Set if its products are in FP8: the copy that they read instead, and the scales of their other operands.
     fp8: Fp8 | None = None
@@ -177,5 +178,6 @@ class DecodingOps(Ops, Protocol):
         """Picks a token for each row. `settings` is (3, rows): temperature, then top-k, then top-p, applied in turn.
 
         Tokens that tie with the last one kept are kept too. In order of id, the kept ones share out [0, 1) by their
-        probabilities, and the row's number in `draws` falls to one of them.
+        probabilities, and the row's number in `draws` falls to one of them. If the likelier ones reach top-p without it,
+        they share out the next draw.
         """

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hotloop.runtime.random import DRAWS, REDRAW
+
 
 def pick(logits: Tensor, draw: float, temperature: float, top_k: float, top_p: float) -> Tensor:
     if temperature == 0:
@@ -10,10 +12,11 @@ def pick(logits: Tensor, draw: float, temperature: float, top_k: float, top_p: f
     weights = ((logits.double() - logits.max()) / temperature).exp_()
     if top_k < len(logits):
         weights *= logits >= logits.topk(int(top_k)).values[-1]
-    if top_p < 1:
-        total = weights.sum()
-        # Tokens below this bound cannot weigh 1 - top_p even all together, and so are spared the sort.
-        likely = weights[weights >= (1 - top_p) * total / len(weights)].sort(descending=True).values
-        weights *= weights >= likely[torch.searchsorted(likely.cumsum(0)[:-1], top_p * total)]
-    ends = weights.cumsum(0)
-    return torch.searchsorted(ends[:-1], draw * ends[-1], right=True)
+    enough = top_p * weights.sum()
+    while True:
+        ends = weights.cumsum(0)
+        token = torch.searchsorted(ends[:-1], draw * ends[-1], right=True)
+        likelier = weights.mul_(logits > logits[token]).sum() if top_p < 1 else 0
+        if not (likelier > 0 and likelier >= enough):
+            return token
+        draw = (int(draw * DRAWS) * REDRAW + 1) % DRAWS / DRAWS

@@ -71,10 +71,12 @@ class Checkpoints:
         return load_file(self._whole[-1] / f"{name}.safetensors")
 
     def write(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Older ones are removed only once this one is safely there."""
+        """Older ones are removed once this one is safely there. Only on a tight disk does one of two go first."""
         path, aside = self.folder / f"step-{step:07d}", self.folder / ".partial"
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
+        if shutil.disk_usage(aside).free < 1.01 * sum(x.nbytes for file in files.values() for x in file.values()):
+            self._prune(KEPT - 1)
         try:
             (aside / _RECORD).write_text(json.dumps({"format": FORMAT_VERSION} | record, indent=1))
             with ThreadPoolExecutor() as threads:
@@ -88,6 +90,10 @@ class Checkpoints:
         finally:
             shutil.rmtree(aside, ignore_errors=True)
         sync(self.folder)
-        self._whole = [*self._whole, path][-KEPT:]
+        self._whole.append(path)
+        self._prune(KEPT)
+
+    def _prune(self, kept: int) -> None:
+        self._whole = self._whole[-kept:]
         for old in set(self.present()) - set(self._whole):
             shutil.rmtree(old)

@@ -101,7 +101,7 @@ class RunFolder:
     def check_room(self, model: int, checkpoint: int, checkpoints: int) -> None:
         """In bytes, and how many will be made. Each file is written beside the one that it replaces."""
         replaced = [self.path / WEIGHTS, *self.checkpoints.folder.rglob("*.safetensors")]
-        needed = 2 * model + min(KEPT + 1, checkpoints + len(self.checkpoints.present())) * checkpoint
+        needed = 2 * model + min(KEPT, checkpoints + len(self.checkpoints.present())) * checkpoint
         needed -= sum(file.stat().st_size for file in replaced if file.exists())
         free = shutil.disk_usage(next(place for place in (self.path, *self.path.parents) if place.exists())).free
         if needed > free:

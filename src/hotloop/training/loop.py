@@ -87,7 +87,7 @@ class Loop:
             for number in range(first, last + 1):
                 batch, factor = recipe.batch(self.data.training, number), recipe.rate_factor(number)
                 outcome = self.step.train(batch, recipe.lr * factor, (recipe.muon_lr or 0) * factor)
-                earlier, queued = queued, _Queued(batch.count, recipe.lr * factor, outcome)
+                earlier, queued = queued, _Queued(batch.tokens, recipe.lr * factor, outcome)
                 if number == first:
                     outcome.read()
                     self._group.by_first(lambda: self.folder.begin(about, standing.step))

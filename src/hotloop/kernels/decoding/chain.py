@@ -1,4 +1,4 @@
-"""Dependent launch: a kernel starts early, and waits for the one before it only where it needs its results."""
+"""Dependent launch: a kernel starts early, and waits for those before it only where it needs their results."""
 
 from typing import Any
 
@@ -8,15 +8,26 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hotloop.runtime.context import Context
 
+MOST = 255
+
+
+@triton.jit
+def begin(CHAINED: tl.constexpr) -> None:
+    """Lets the next kernel start. So as many are under way as the multiprocessors have room for."""
+    if CHAINED:
+        gdc_launch_dependents()
+
 
 @triton.jit
 def take_turn(CHAINED: tl.constexpr) -> None:
-    """Until here, a kernel may write nothing, and read nothing that the kernel just before it writes."""
+    """Until here, a kernel may write nothing, and read nothing that any kernel of the chain writes."""
     if CHAINED:
         gdc_wait()
-        gdc_launch_dependents()  # only now, so that the next kernel can rely on all but this one
 
 
 def launch_chained(context: Context, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     chained = context.facts.hopper and not triton.knobs.runtime.interpret
+    # Unless it is told how many registers it may take, the assembler saves some by making loads wait for each other.
+    if MOST:
+        options["maxnreg"] = min(2048 // options["num_warps"], MOST)
     context.launch(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **options)

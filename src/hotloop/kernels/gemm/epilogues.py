@@ -11,7 +11,7 @@ in PyTorch, against which the tuner checks every candidate.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(2 / math.pi))
@@ -91,7 +91,7 @@ ACCUMULATE = Epilogue("accumulate", _accumulate, lambda product, extra, rows: (p
 
 @triton.jit
 def _tanh(x: Tile) -> Tile:
-    if _INTERPRETED:
+    if INTERPRETED:
         y = 2 * tl.sigmoid(2 * x) - 1
     else:  # one instruction, and four times as exact as bfloat16
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -126,6 +126,8 @@ def _gelu_twin(approximate: str) -> Callable[..., tuple[Tensor, ...]]:
 
 GELU_TANH = Epilogue("gelu_tanh", _gelu_tanh, _gelu_twin("tanh"), "written")
 GELU_EXACT = Epilogue("gelu_exact", _gelu_exact, _gelu_twin("none"), "written")
+# Where no backward follows, the slope is not stored, and so the compiler does not compute it.
+GELU_TANH_ALONE, GELU_EXACT_ALONE = (replace(x, name=f"{x.name} alone", extra=None) for x in (GELU_TANH, GELU_EXACT))
 
 
 @triton.jit

@@ -132,6 +132,10 @@ class Product:
         return Trial(run, is_right)
 
     def _close(self, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
-        """Within twice the worst rounding to `dtype`, of that value and of a typical one. FP8's sums are coarser."""
+        """Within twice the worst rounding to `dtype`, of that value and of a typical one of its matrix.
+
+        FP8's sums are coarser.
+        """
         step = max(torch.finfo(dtype).eps, 2**-5 if self.fp8 else 2**-7)
-        return bool(((got - wanted).abs() <= step * (wanted.abs() + 2 * wanted.abs().mean())).all())
+        typical = wanted.abs().mean((1, 2), keepdim=True) if wanted.dim() == 3 else wanted.abs().mean()
+        return bool(((got - wanted).abs() <= step * (wanted.abs() + 2 * typical)).all())
