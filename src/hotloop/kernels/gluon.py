@@ -1,4 +1,4 @@
-"""Gluon building blocks: indices, Hopper's barriers and copies by the copy engine (TMA), and one spelling for all releases."""
+"""Gluon building blocks: indices, Hopper's barriers and copy engine (TMA), and one spelling for all releases."""
 
 from typing import Any, TypeAlias
 

@@ -22,7 +22,7 @@ HEAD_ROWS = 8  # beyond which cuBLAS is faster
 
 @dataclass(frozen=True)
 class _Unfinished:
-    """The form in which a skinny product wants its input: with the norm, or the sum of attention's parts, left to do."""
+    """What a skinny product wants as input: with the norm, or the sum of attention's parts, left to do."""
 
     x: Tensor
     epsilon: float = 0.0
@@ -44,7 +44,7 @@ def _columns(norm: Affine | None, matrix: Tensor, bias: Weight | None, in_8_bits
 
 
 class FusedDecodingOps(FusedOps):
-    """It keeps a copy of each of `layers`, all those of the blocks and then the head, in the form for skinny products."""
+    """It keeps a copy of each of `layers`, those of the blocks and then the head, in the form for skinny products."""
 
     def __init__(self, context: Context, layers: Layers, in_8_bits: bool = False) -> None:
         super().__init__(context)

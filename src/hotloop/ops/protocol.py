@@ -178,6 +178,6 @@ class DecodingOps(Ops, Protocol):
         """Picks a token for each row. `settings` is (3, rows): temperature, then top-k, then top-p, applied in turn.
 
         Tokens that tie with the last one kept are kept too. In order of id, the kept ones share out [0, 1) by their
-        probabilities, and the row's number in `draws` falls to one of them. If the likelier ones reach top-p without it,
-        they share out the next draw.
+        probabilities, and the row's number in `draws` falls to one of them. If the likelier ones reach top-p without
+        it, they share out the next draw.
         """

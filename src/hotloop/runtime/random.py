@@ -6,8 +6,8 @@ from torch import Tensor
 
 PHILOX_ROUNDS = 7  # the fewest with which Philox-4x32 passes BigCrush
 
-# A draw for sampling is a multiple of 1 / DRAWS. One that is refused is followed by (draw * REDRAW + 1) mod DRAWS, which
-# sends neighbours far apart.
+# A draw for sampling is a multiple of 1 / DRAWS. One that is refused is followed by (draw * REDRAW + 1) mod DRAWS,
+# which sends neighbours far apart.
 DRAWS, REDRAW = 2**24, 10368889
 
 
