@@ -1,6 +1,7 @@
 """One training run of one system.
 
-Every system starts from the same weights, sees the same batches and rates, and writes the same metrics.jsonl.
+Every system starts from the same weights, sees the same rates, and writes the same metrics.jsonl. All see the same
+batches too, unless a peer is given examples in padded rows.
 """
 
 import json
@@ -12,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch._dynamo
 import torch._functorch.config
@@ -20,7 +22,9 @@ from torch import Tensor, nn
 import hotloop
 from benchmarks.baseline import Baseline, Transformers
 from hotloop.checkpoint.huggingface import write_description
-from hotloop.data.batches import Batch, validation_batches
+from hotloop.data.batches import IGNORE, Batch, validation_batches
+from hotloop.data.examples import Examples
+from hotloop.data.packing import permutation
 from hotloop.data.sources import Paths
 from hotloop.model.parameters import Parameters
 from hotloop.ops.twin import TwinOps
@@ -34,7 +38,10 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) -> tuple[nn.Module, Loss]:
     parameters = Parameters(recipe.model, TwinOps(context, torch.float32))
-    parameters.initialise(recipe.seed)
+    if data.weights:
+        parameters.load(data.weights)
+    else:
+        parameters.initialise(recipe.seed)
     weights = parameters.master.named()
     if system == "transformers":
         write_description(out, recipe.model, data.tokenizer)
@@ -45,10 +52,24 @@ def _peer(system: str, recipe: Recipe, data: Data, context: Context, out: Path) 
     return model, torch.compile(model, mode="default" if system == "compiled" else system)
 
 
-def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
+def _padded_batches(examples: Examples, rows: int) -> list[Batch]:
+    """Shuffled, an example a row, each batch as wide as its longest. No token sees the padding, which is behind it."""
+    batches = []
+    for chosen in permutation(examples.rows, 0)[: examples.rows // rows * rows].reshape(-1, rows):
+        lengths = examples.lengths[chosen]
+        array = np.zeros((3, rows, lengths.max()), np.int32)
+        array[2] = IGNORE
+        for row, (ids, supervised) in enumerate(map(examples.read, chosen)):
+            array[::2, row, : len(ids) - 1] = ids[:-1], np.where(supervised, ids, IGNORE)[1:]
+        batches.append(Batch(array.reshape(3, -1), int((array[2] != IGNORE).sum()), int(lengths.sum())))
+    return batches
+
+
+def train_peer(system: str, files: Paths, out: Path, padded_rows: int | None = None, **options: Any) -> None:
     chosen = Options(**options)
     context = Context(chosen.device)
     recipe, data = resolve(files, chosen)
+    padded = _padded_batches(data.training, padded_rows) if padded_rows else None
     out.mkdir(parents=True)
     model, loss_of = _peer(system, recipe, data, context, out)
     torch.cuda.empty_cache()
@@ -59,8 +80,12 @@ def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
 
     def forward(batch: Batch, function: Loss) -> Tensor:
-        array = torch.from_numpy(batch.array).long().view(3, -1, recipe.model.context)
+        array = (
+            torch.from_numpy(batch.array).long().view(3, *((padded_rows, -1) if padded else (-1, recipe.model.context)))
+        )
         tokens, _, targets = (array.pin_memory() if context.on_gpu else array).to(context.device, non_blocking=True)
+        for varying in (tokens, targets) if padded else ():  # one compiled program serves every length
+            torch._dynamo.maybe_mark_dynamic(varying, 1)
         with torch.autocast(context.device.type, torch.bfloat16, enabled=context.on_gpu):
             return function(tokens, targets)
 
@@ -74,7 +99,7 @@ def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
     began, tokens, queued = time.perf_counter(), 0, []
     with (out / "metrics.jsonl").open("w", buffering=1) as metrics:
         for step in range(1, recipe.steps + 1):
-            batch = recipe.batch(data.training, step)
+            batch = padded[(step - 1) % len(padded)] if padded else recipe.batch(data.training, step)
             for group in optimizer.param_groups:
                 group["lr"] = recipe.lr * recipe.rate_factor(step)
             loss = forward(batch, loss_of)
@@ -82,7 +107,7 @@ def train_peer(system: str, files: Paths, out: Path, **options: Any) -> None:
             norm = nn.utils.clip_grad_norm_(model.parameters(), recipe.clip)
             optimizer.step()
             optimizer.zero_grad()
-            tokens += batch.count
+            tokens += batch.tokens
             queued.append(({"step": step, "tokens": tokens}, Outcome(torch.stack([loss.detach().float(), norm]))))
 
             # As in hotloop, figures are read a step late, so that the GPU never waits for the host.

@@ -87,13 +87,13 @@ def test_process_ends_with_status_2_and_no_traceback():
     assert len(ended.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["doctor"], ["demo"]], ids=str)
+@pytest.mark.parametrize("command", [[], ["train"], ["prepare"], ["doctor"], ["demo"]], ids=str)
 def test_help_imports_nothing_heavy(command):
     ended = python("-X", "importtime", "-m", "hotloop", *command, "--help")
     assert ended.returncode == 0 and ended.stdout.startswith(" ".join(["usage: hotloop", *command]))
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "hotloop.cli" in imported
-    assert not imported & {"torch", "triton", "numpy", "tokenizers"}
+    assert not imported & {"torch", "triton", "numpy", "tokenizers", "duckdb"}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

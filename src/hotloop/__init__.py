@@ -7,10 +7,11 @@ from hotloop.errors import DeviceError, UserError
 
 if TYPE_CHECKING:
     from hotloop.inference.model import Model, load
+    from hotloop.preparing import prepare
     from hotloop.runtime.context import Context
     from hotloop.training.run import Run, train
 
-__all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "train"]
+__all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "prepare", "train"]
 
 # Imported on first use: PyTorch takes seconds to load, and `hotloop --help` does not need it.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Model": "inference.model",
     "Run": "training.run",
     "load": "inference.model",
+    "prepare": "preparing",
     "train": "training.run",
 }
 

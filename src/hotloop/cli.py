@@ -10,11 +10,14 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from hotloop.commands import RUN
+from hotloop.data.options import Preparing
 from hotloop.errors import DeviceError, UserError
 from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.options import Checked, flag
 from hotloop.serving.options import Serving
 from hotloop.training.options import Options
+
+_DATA = "files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, or tokens"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,15 +51,18 @@ def _add_options(parser: argparse.ArgumentParser, *sets: type[Checked], only: Se
             float: {"type": float, "metavar": "X"},
             str: {"choices": rules.get("choices"), "type": str.lower if "choices" in rules else str},
         }
-        group = groups[rules["group"]]
-        group.add_argument(flag(option.name), help=rules["help"], default=argparse.SUPPRESS, **how[rules["kind"]])
+        shown = {key: rules[key] for key in ("help", "metavar") if key in rules} | how[rules["kind"]]
+        name = flag(option.name.removesuffix("_"))
+        groups[rules["group"]].add_argument(name, dest=option.name, default=argparse.SUPPRESS, **shown)
 
 
 def _with_model(commands: Any, name: str, text: str, usage: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(
         name, help=text, usage=f"%(prog)s MODEL {usage}[options]", allow_abbrev=False
     )
-    parser.add_argument("model", metavar="MODEL", help="a run folder, or a Hugging Face folder or name")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, a Hugging Face folder or name, or a file of nanoGPT or llm.c"
+    )
     return parser
 
 
@@ -64,13 +70,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hotloop", description="Train GPT-2 on GPU kernels written in Python.")
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
-        "train", help="train a model from scratch", usage="%(prog)s DATA... --out DIR [options]", allow_abbrev=False
+        "train", help="train or fine-tune a model", usage="%(prog)s DATA... --out DIR [options]", allow_abbrev=False
     )
-    train.add_argument("data", nargs="+", metavar="DATA", help="text or token files, folders or globs")
+    train.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     train.add_argument("--out", required=True, metavar="DIR", help="the run folder, which transformers loads as it is")
     _add_options(train, Options)
 
-    generate = _with_model(commands, "generate", "continue prompts", "[PROMPT...] ")
+    prepare = commands.add_parser(
+        "prepare", help="tokenise data ahead of time", usage="%(prog)s DATA... --out DIR [options]", allow_abbrev=False
+    )
+    prepare.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
+    prepare.add_argument("--out", required=True, metavar="DIR", help="a new folder, to give to `train` as DATA")
+    _add_options(prepare, Preparing)
+
+    generate = _with_model(commands, "generate", "continue or answer prompts", "[PROMPT...] ")
     generate.add_argument("prompts", nargs="*", metavar="PROMPT", help="default: a prompt a line from standard input")
     generate.add_argument(
         "--file", metavar="FILE", help="read a prompt a line from here, or with - from standard input"
@@ -79,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_options(generate, Sampling, Loading)
 
     evaluate = _with_model(commands, "eval", "measure perplexity, LAMBADA or HellaSwag", "DATA... ")
-    evaluate.add_argument("data", nargs="+", metavar="DATA", help="text or token files; JSON Lines for the two tasks")
+    evaluate.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     evaluate.add_argument("--json", action="store_true", help="print a JSON object")
     _add_options(evaluate, Evaluation, Loading)
 

@@ -28,6 +28,10 @@ def _train(**arguments: Any) -> None:
         print(run)
 
 
+def _prepare(**arguments: Any) -> None:
+    print(hotloop.prepare(**arguments))
+
+
 def _lines(file: str) -> list[str]:
     """Those that are not blank. `-` is standard input."""
     if file != "-":
@@ -53,11 +57,12 @@ def _generate(model: str, prompts: list[str], file: str | None, json: bool, **op
 
     loading = _take_loading(options)
     sampling, prompts = Sampling.of(options), _prompts(prompts, file)
-    pieces = _in_order(hotloop.load(model, **loading).pieces(prompts, sampling))
+    loaded = hotloop.load(model, **loading)
+    pieces = _in_order(loaded.pieces(prompts, sampling))
     cut_short = 0
     for index, prompt in enumerate(prompts):
         if not json:
-            print("\n" * bool(index) + prompt, end="", flush=True)
+            print("\n" * bool(index) + prompt, end="\n" if loaded.answers(prompt, sampling) else "", flush=True)
         own: list[Piece] = []
         while not (own and own[-1].finish_reason):
             own.append(next(pieces))
@@ -115,6 +120,7 @@ def _demo(**arguments: Any) -> None:
 
 RUN: dict[str, Callable[..., None]] = {
     "train": _train,
+    "prepare": _prepare,
     "generate": _generate,
     "eval": _evaluate,
     "serve": _serve,

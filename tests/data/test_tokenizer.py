@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -170,3 +171,26 @@ def test_offline_a_name_loads_from_the_hub_cache_or_suggests_others_and_torch_is
     assert result.stdout == "257 False\n"
     assert "UserError: Cannot fetch" in result.stderr
     assert "bpe:N" in result.stderr
+
+
+def test_bytes_are_counted_as_in_the_text(tokenizer):
+    text = TEXT if tokenizer.end_of_text is None else TEXT.replace(tokenizer.decode([tokenizer.end_of_text]), "")
+    assert tokenizer.count_bytes(np.array(tokenizer.encode(TEXT))) == len(text.encode())
+
+
+@pytest.mark.parametrize("listed", ["added_tokens.json", "tokenizer_config.json"])
+def test_folder_of_vocabulary_and_merges_is_read_as_in_transformers(text_file, tmp_path, listed):
+    from transformers import AutoTokenizer
+
+    tokenizers.Tokenizer.from_str(load_tokenizer("bpe:330", [text_file]).definition).model.save(str(tmp_path))
+    added = {"<|endoftext|>": 329, "New York": 330, "<pad>": 331}
+    files = {"config.json": {"model_type": "gpt2"}, "tokenizer_config.json": {"pad_token": "<pad>"}}
+    if listed == "added_tokens.json":
+        files[listed] = added
+    else:
+        files[listed]["added_tokens_decoder"] = {token: {"content": text} for text, token in added.items()}
+    for name, fields in files.items():
+        (tmp_path / name).write_text(json.dumps(fields))
+    ours, theirs = load_tokenizer(str(tmp_path), []), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode(TEXT + "<pad>") == theirs.encode(TEXT + "<pad>")
+    assert (ours.size, ours.end_of_text, ours.special_tokens["pad_token"]) == (332, 329, "<pad>")

@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from hotloop.data.cache import cached
+from hotloop.data.fields import BY_NAME, Fields
 from hotloop.data.hub import Repository, is_hub_name
 from hotloop.data.sources import is_token_file, read_blocks
 from hotloop.data.vocabulary import (
@@ -71,6 +72,7 @@ class Tokenizer:
         self.chat_template = chat_template
         self.size: int = max(ids.values()) + 1
         self.end_of_text: int | None = ids[end] if end else None
+        self.added: set[int] = set(self._backend.get_added_tokens_decoder())
         self.unknown: int | None = ids.get(model.get("unk_token"), model.get("unk_id"))
         self.joins_characters: bool = model.get("merges") != []
 
@@ -81,6 +83,8 @@ class Tokenizer:
 
     def with_tokens(self, tokens: Sequence[str | tokenizers.AddedToken]) -> "Tokenizer":
         """A copy that never splits any of `tokens`. Those that it had no id for get the next ones."""
+        if not tokens:
+            return self
         backend = tokenizers.Tokenizer.from_str(self.definition)
         backend.add_tokens(list(tokens))
         return Tokenizer(backend.to_str(), self.special_tokens, self.chat_template)
@@ -145,17 +149,17 @@ class Tokenizer:
         return True
 
 
-def load_tokenizer(spec: str, files: Sequence[Path]) -> Tokenizer:
+def load_tokenizer(spec: str, files: Sequence[Path], fields: Fields = BY_NAME) -> Tokenizer:
     """`spec` is `bytes`, `chars`, `bpe:N`, a tokenizer.json, a tokenizer's folder, or a Hugging Face name.
 
-    `chars` and `bpe:N` are learnt from the text files among `files`.
+    `chars` and `bpe:N` are learnt from the text and rows of `files`.
     """
     if spec == "bytes":
         return Tokenizer(byte_vocabulary())
     if spec == "chars":
-        return _learn(spec, files, character_vocabulary)
+        return _learn(spec, files, fields, character_vocabulary)
     if spec.partition(":")[0] == "bpe":
-        return _learn_bpe(spec, files)
+        return _learn_bpe(spec, files, fields)
     path = Path(spec).expanduser()
     if path.is_file():
         return _read(path)
@@ -223,21 +227,23 @@ def _read(path: Path) -> Tokenizer:
         raise UserError(f"{path} is not a valid tokenizer.json ({error}). {_CHOICES}") from error
 
 
-def _learn(spec: str, files: Sequence[Path], vocabulary: Callable[[Sequence[Path]], str]) -> Tokenizer:
+def _learn(
+    spec: str, files: Sequence[Path], fields: Fields, vocabulary: Callable[[Sequence[Path], Fields], str]
+) -> Tokenizer:
     texts = [file for file in files if not is_token_file(file)]
     if not texts:
         raise UserError(
             f"--tokenizer {spec} is learnt from text, and the data has none. Name the tokenizer that wrote the tokens."
         )
-    return _read(cached("tokenizers", spec, texts, lambda: [vocabulary(texts).encode()]))
+    return _read(cached("tokenizers", f"{spec} {fields}", texts, lambda: [vocabulary(texts, fields).encode()]))
 
 
-def _learn_bpe(spec: str, files: Sequence[Path]) -> Tokenizer:
+def _learn_bpe(spec: str, files: Sequence[Path], fields: Fields) -> Tokenizer:
     digits = spec.removeprefix("bpe:")
     if not digits.isdecimal() or not 257 <= int(digits) <= _LARGEST_BPE:
         raise UserError(f"--tokenizer {spec}: the N of bpe:N is a number from 257 to {_LARGEST_BPE}, as in bpe:4096.")
     size = int(digits)
-    tokenizer = _learn(spec, files, lambda texts: bpe_vocabulary(texts, size))
+    tokenizer = _learn(spec, files, fields, partial(bpe_vocabulary, size=size))
     if tokenizer.size < size:
         log.warning(f"The text is too small for {spec}: the vocabulary has {tokenizer.size:,} tokens.")
     return tokenizer

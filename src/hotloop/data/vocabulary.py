@@ -1,13 +1,15 @@
 """Builds the text of a tokenizer.json: for `bytes`, `chars` and `bpe:N`, and from GPT-2's two files."""
 
 import math
+import string
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from hotloop.data.sources import read_blocks
+from hotloop.data.fields import BY_NAME, Fields, read_texts
+from hotloop.data.sources import is_row_file
 
 END_OF_TEXT = "<|endoftext|>"
 # BPE drops a character that it does not know, unless it has an unknown token. Naming one that no vocabulary holds
@@ -25,23 +27,24 @@ def byte_vocabulary() -> str:
     return _with_end_of_text(_byte_level(models.BPE(ids, [])))
 
 
-def character_vocabulary(files: Sequence[Path]) -> str:
-    """One id for each character in `files`, in code point order, and nothing else."""
-    characters: set[str] = set()
-    for block in _blocks(files):
+def character_vocabulary(files: Sequence[Path], fields: Fields = BY_NAME) -> str:
+    """One id for each character in `files`, in code point order. Rows also need end-of-text, and the names of roles."""
+    rows = any(map(is_row_file, files))
+    characters = set(string.ascii_letters + ":\n" if rows else "")
+    for block in read_texts(files, fields):
         characters.update(block)
     ids = {character: index for index, character in enumerate(sorted(characters))}
     backend = tokenizers.Tokenizer(models.BPE(ids, [], unk_token=NO_UNKNOWN_TOKEN))
     backend.decoder = decoders.Fuse()
-    return str(backend.to_str())
+    return _with_end_of_text(backend) if rows else str(backend.to_str())
 
 
-def bpe_vocabulary(files: Sequence[Path], size: int) -> str:
+def bpe_vocabulary(files: Sequence[Path], fields: Fields, size: int) -> str:
     """Byte-level BPE of at most `size` ids, the last of them end-of-text."""
     backend = _byte_level(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size - 1, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(_sample(files), trainer)
+    backend.train_from_iterator(_sample(files, fields), trainer)
     return _with_end_of_text(backend)
 
 
@@ -52,16 +55,12 @@ def gpt2_vocabulary(vocabulary: Path, merges: Path, add_prefix_space: bool) -> s
     return str(backend.to_str()) if backend.token_to_id(END_OF_TEXT) is None else _with_end_of_text(backend)
 
 
-def _sample(files: Sequence[Path]) -> Iterator[str]:
+def _sample(files: Sequence[Path], fields: Fields) -> Iterator[str]:
     """About SAMPLE_BYTES of text from evenly spaced blocks, or all of it, less the end-of-text markers."""
     stride = math.ceil(sum(file.stat().st_size for file in files) / SAMPLE_BYTES)
-    for index, block in enumerate(_blocks(files)):
+    for index, block in enumerate(read_texts(files, fields)):
         if index % stride == 0:
             yield from block.split(END_OF_TEXT)
-
-
-def _blocks(files: Sequence[Path]) -> Iterator[str]:
-    return (block for file in files for block in read_blocks(file))
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

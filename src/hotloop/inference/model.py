@@ -5,6 +5,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, overload
@@ -12,6 +13,7 @@ from typing import Any, overload
 import torch
 
 from hotloop.checkpoint.source import Source
+from hotloop.data.chat_template import render, turn_ends
 from hotloop.data.sources import Paths, as_list
 from hotloop.errors import DeviceError, UserError
 from hotloop.inference import evaluation
@@ -21,7 +23,7 @@ from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.inference.request import Piece, Request
 from hotloop.inference.scoring import Passage, Scorer, Scores
 from hotloop.model.gpt2 import GPT2
-from hotloop.model.layout import MATRICES
+from hotloop.model.layout import MATRICES, parameter_shapes
 from hotloop.model.parameters import Parameters
 from hotloop.ops.choice import choose_decoding_ops, choose_ops, choose_precision
 from hotloop.ops.integers import round_to_8_bits
@@ -33,7 +35,10 @@ _MOST_CHARACTERS_A_TOKEN = 256  # longer prompts are refused without being token
 
 
 def load(model: str | os.PathLike[str], **options: Any) -> "Model":
-    """`model` is a run folder, or a Hugging Face folder or name. `options` are those of the commands."""
+    """`model` is a run folder, a Hugging Face folder or name, or a file of nanoGPT or llm.c.
+
+    `options` are those of the commands.
+    """
     return Model(Source(model), Loading.of(options))
 
 
@@ -46,8 +51,11 @@ class Model:
         self.source, self._options, self._lock = source, options, threading.RLock()
         self._context = Context(options.device, checked=not options.graph)
         dtype = choose_precision(self._context.facts, options.precision)
-        self.config = config = source.config()
-        self.tokenizer, tensors = source.tokenizer(config, options.tokenizer), source.tensors(config)
+        stored = source.config()
+        self.tokenizer, tensors = source.tokenizer(stored, options.tokenizer), source.tensors(stored)
+        exact = options.gelu == "exact" if options.gelu else stored.exact_gelu
+        self.config = config = replace(stored, exact_gelu=exact, bias=True)  # as every export has them, if only zeros
+        tensors |= {name: torch.zeros(shape) for name, shape in parameter_shapes(config).items() if name not in tensors}
         with self._on_device():
             ops = choose_ops(self._context, dtype, config.width, config.heads, options.backend, config.mlp_width)
             parameters = Parameters(config, ops, trainable=False)
@@ -83,7 +91,10 @@ class Model:
     def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[str]: ...
 
     def generate(self, prompt: str | Sequence[Prompt], **options: Any) -> str | list[str]:
-        """The continuation alone, or a list of them. `options` are those of `hotloop generate`."""
+        """The continuation alone, or a list of them. `options` are those of `hotloop generate`.
+
+        A model with a chat template answers a text as a user's message, unless `raw` is set.
+        """
         texts = [piece.text for piece in self.complete([prompt] if isinstance(prompt, str) else prompt, **options)]
         return texts[0] if isinstance(prompt, str) else texts
 
@@ -146,6 +157,10 @@ class Model:
             raise UserError(f"Token ids must be whole numbers from 0 to {size - 1:,}.")
         return ids or self._empty_prompt()
 
+    def answers(self, prompt: Prompt, sampling: Sampling) -> bool:
+        """Whether the prompt is taken as a message, not as the start of a text."""
+        return isinstance(prompt, str) and bool(self.tokenizer.chat_template) and not sampling.raw
+
     def requests(
         self,
         prompts: Iterable[list[int]],
@@ -179,9 +194,13 @@ class Model:
         checked = []
         for number, prompt in enumerate(prompts, 1):
             try:
+                if isinstance(prompt, str) and self.answers(prompt, sampling):
+                    prompt = render(self.tokenizer, [{"role": "user", "content": prompt}])
                 checked.append(self.ids(prompt))
             except UserError as error:
                 raise UserError(f"Prompt {number:,}: {error}" if len(prompts) > 1 else str(error)) from error
+        if any(self.answers(prompt, sampling) for prompt in prompts):
+            sampling = replace(sampling, stop=(*sampling.stops, *turn_ends(self.tokenizer)))
         made: deque[tuple[int, Piece]] = deque()
         return self._drive(self.requests(checked, sampling, lambda *each: made.append(each)), made)
 

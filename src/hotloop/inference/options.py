@@ -12,6 +12,7 @@ MOST_STOPS, LONGEST_STOP = 16, 1000
 @dataclass(frozen=True, kw_only=True)
 class Loading(DeviceOptions):
     tokenizer: str | None = option("model", str, "a Hugging Face name or a path; default: the model's own")
+    gelu: str | None = option("model", str, "default: the model's; exact for nanoGPT", choices=("tanh", "exact"))
     weight_bits: int | None = option("model", int, "8 rounds the blocks' matrices, to generate faster", choices=(8,))
     slots: int | None = option(
         "device", int, "texts that are generated at once; default: 64, or what fits", least=1, most=1024
@@ -28,6 +29,7 @@ class Sampling(Checked):
     )
     stop: Any = option("sampling", list, "end before this text; may be given again", (), repeated="TEXT")
     seed: int | None = option("sampling", int, "repeats a result; default: a new one each time")
+    raw: bool = option("sampling", bool, "continue the prompt as it is, without the model's chat template", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

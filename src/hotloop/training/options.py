@@ -1,8 +1,10 @@
 """The options of `hotloop train` and `hotloop.train`."""
 
+import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
+from hotloop.data.options import FieldOptions
 from hotloop.errors import UserError
 from hotloop.options import DeviceOptions, count, option
 
@@ -17,29 +19,39 @@ SIZES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(DeviceOptions):
+class Options(FieldOptions, DeviceOptions):
     """None leaves a choice to hotloop, which prints what it chose."""
 
+    from_: Any = option("model", str, "fine-tune this model; default: train a new one", metavar="MODEL")
     size: str | None = option("model", str, "default: 124m from 100 MB of data on, tiny below", choices=tuple(SIZES))
     layers: int | None = option("model", int, "overrides the size's", least=1, below=1024)
     heads: int | None = count("model", "overrides the size's")
     width: int | None = count("model", "overrides the size's")
-    context: int | None = count("model", "tokens that the model sees at once; default: 1024, and 256 for tiny")
-    gelu: str = option("model", str, "default: tanh, as released", "tanh", choices=("tanh", "exact"))
-    bias: bool = option("model", bool, "biases in the linear layers and norms; default: on", True)
-    dropout: float = option("model", float, "default: 0", 0.0, least=0, below=1)
+    context: int | None = count("model", "tokens that the model sees at once; default: --from's, 1024, or 256 for tiny")
+    gelu: str | None = option("model", str, "default: --from's, or tanh, as released", choices=("tanh", "exact"))
+    bias: bool | None = option("model", bool, "biases in the linear layers and norms; default: --from's, or on")
+    dropout: float | None = option("model", float, "default: --from's, or 0", least=0, below=1)
 
     tokenizer: str | None = option(
-        "data", str, "a Hugging Face name, a path, bytes, chars or bpe:N; default: gpt2, and bpe:2048 for tiny on text"
+        "data",
+        str,
+        "a Hugging Face name, a path, bytes, chars or bpe:N; default: the model's or the data's, "
+        "else gpt2, and bpe:2048 for tiny on text",
     )
-    val: Any = option("data", list, "validation data, or 'none'; default: the last 5%% of DATA, at most 1M tokens")
+    add_token: Any = option("data", list, "give this text a token of its own; may be given again", repeated="TEXT")
+    val: Any = option("data", list, "validation data, or 'none'; default: the files named val, or 5%% of DATA")
 
-    steps: int | None = count("training", "default: 20 tokens a parameter, but at most 8 epochs")
+    steps: int | None = count(
+        "training", "default: 20 tokens a parameter, but at most 8 epochs; with --from, 1 to 3 epochs"
+    )
     epochs: float | None = option("training", float, "passes over the data, instead of --steps", above=0)
-    batch_tokens: int | None = count("training", "tokens in one step; default: 4096 to 524288, by the data's size")
+    batch_tokens: int | None = count("training", "tokens in one step; default: 1024 to 524288, by the data's size")
     micro_batch_tokens: int | None = count("training", "tokens in one pass; default: what fits in memory")
     optimizer: str | None = option(
-        "training", str, "default: muon, unless a step is too small for it to pay", choices=("adamw", "muon")
+        "training",
+        str,
+        "default: muon, unless a step is too small for it to pay; with --from, adamw",
+        choices=("adamw", "muon"),
     )
     lr: float | None = option(
         "training", float, "AdamW's peak rate (with Muon, for embeddings and vectors); default: by the width", least=0
@@ -48,7 +60,9 @@ class Options(DeviceOptions):
     warmup_steps: int | None = option("training", int, "default: 5%% of the steps, at most 700", least=0)
     weight_decay: float = option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
     clip: float = option("training", float, "the largest gradient norm; default: 1", 1.0, above=0)
-    val_every: int | None = count("training", "steps between validations; default: a tenth of the run, 50 to 1000")
+    val_every: int | None = count(
+        "training", "steps between validations; default: a tenth of the run, 50 (--from: 10) to 1000"
+    )
     patience: int | None = count("training", "stop after N validations without a new best; default: never")
     save_every: int | None = count("training", "steps between checkpoints; default: one every five minutes")
     seed: int = option(
@@ -67,3 +81,17 @@ class Options(DeviceOptions):
             raise UserError("--muon-lr has no effect on AdamW. Leave out --optimizer adamw, or use --lr.")
         if self.steps and self.epochs:
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
+        if not all(isinstance(token, str) and token.strip() for token in self.added_tokens):
+            raise UserError("--add-token takes a text that is not blank, or in Python a list of them.")
+        if self.from_ is not None and not isinstance(self.from_, str | os.PathLike):
+            raise UserError(f"--from must be a model's name or path, not {type(self.from_).__name__}.")
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Self:
+        """`from` is a word of Python's, and so is also spelt `from_`."""
+        return super().of({"from_" if name == "from" else name: value for name, value in keywords.items()})
+
+    @property
+    def added_tokens(self) -> list[str]:
+        given = self.add_token
+        return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]

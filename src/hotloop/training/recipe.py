@@ -1,28 +1,39 @@
 """From the user's options and data to a complete recipe. Every default that depends on something else is here."""
 
+import logging
 import math
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import Tensor
 
+from hotloop.checkpoint.source import Source, named_tokenizer
+from hotloop.checkpoint.starting import load_start
 from hotloop.data.batches import Batch, training_batch, windows_per_epoch
-from hotloop.data.corpus import Corpus, load_corpus
-from hotloop.data.sources import Paths, as_list, find_files, is_token_file
+from hotloop.data.corpus import Corpus
+from hotloop.data.examples import Examples
+from hotloop.data.loading import load_data
+from hotloop.data.origins import implied_tokenizer
+from hotloop.data.sources import Paths, find_splits, is_token_file
 from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
-from hotloop.model.parameters import count_parameters
+from hotloop.model.layout import count_parameters
 from hotloop.training.muon import flops_per_step
 from hotloop.training.options import SIZES, Options
+
+log = logging.getLogger("hotloop")
+
+_MOST_HELD_OUT = 1 << 20  # tokens
+_SAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Data:
     tokenizer: Tokenizer
-    training: Corpus
-    validation: Corpus | None
+    training: Corpus | Examples
+    validation: Corpus | Examples | None
     weights: Mapping[str, Tensor] | None = None  # to start from, by the names of `parameter_shapes`
     prompts: Sequence[list[int]] = ()  # whose continuations are shown as training goes
 
@@ -52,7 +63,7 @@ class Recipe:
     def rate_flags(self) -> str:
         return "--lr" if self.muon_lr is None else "--muon-lr and --lr"
 
-    def batch(self, corpus: Corpus, step: int) -> Batch:
+    def batch(self, corpus: Corpus | Examples, step: int) -> Batch:
         """Steps count from 1."""
         return training_batch(corpus, self.model.context, self.rows, self.seed, step - 1, self.windows, self.lag)
 
@@ -62,49 +73,132 @@ class Recipe:
 
 
 def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
-    files = find_files(as_list(paths))
-    no_validation = options.val in ("none", ["none"])
-    val_files = [] if options.val is None or no_validation else find_files(as_list(options.val))
-    if overlap := {file.resolve() for file in val_files}:
-        files = [file for file in files if file.resolve() not in overlap] or files
+    files, val_files = find_splits(paths, options.val)
+    begin = _new_model if options.from_ is None else _stored_model
+    model, tokenizer, weights = begin(files, val_files, options)
+    if options.gelu:
+        model = replace(model, exact_gelu=options.gelu == "exact")
+    if options.dropout is not None:
+        model = replace(model, dropout=options.dropout, embedding_dropout=None, attention_dropout=None)
 
+    tuning = weights is not None
+    training, validation = load_data(files, tokenizer, model.context, options.fields, isolate=tuning), None
+    if isinstance(training, Examples):
+        tokenizer = tokenizer.with_template(training.template or tokenizer.chat_template)
+    if val_files:
+        validation = _load_validation(val_files, tokenizer, model.context, options)
+    elif options.val is None:
+        training, validation = _hold_out(training)
+    recipe = _schedule(model, training, options)
+
+    if isinstance(training, Examples):
+        _report("Rows", training)
+        log.info(f"The first example, with the loss on what is between [[ and ]]:\n{training.preview(tokenizer)}")
+    if val_files and isinstance(validation, Examples):
+        _report("Validation rows", validation)
+    prompts = _prompts(validation or training, model.context) if tuning or isinstance(training, Examples) else []
+    return recipe, Data(tokenizer, training, validation, weights, prompts)
+
+
+def _asked_tokenizer(files: list[Path], val_files: list[Path], options: Options) -> Tokenizer | None:
+    if options.tokenizer:
+        return named_tokenizer(options.tokenizer, files, options.fields)
+    return implied_tokenizer(files + val_files)
+
+
+def _new_model(
+    files: list[Path], val_files: list[Path], options: Options
+) -> tuple[ModelConfig, Tokenizer, Mapping[str, Tensor] | None]:
     size = options.size or ("124m" if sum(file.stat().st_size for file in files) >= 100e6 else "tiny")
     layers, heads, width, context = SIZES[size]
     shape = (options.layers or layers, options.heads or heads, options.width or width, options.context or context)
-    ModelConfig(*shape, vocabulary=1)  # refuses an impossible shape before the wait for tokenising
+    model = ModelConfig(*shape, vocabulary=1, bias=options.bias is not False)  # may refuse, before any long wait
 
     # GPT-2's vocabulary would be nine tenths of a tiny model.
-    learn = size == "tiny" and not any(map(is_token_file, files + val_files))
-    tokenizer = load_tokenizer(os.fspath(options.tokenizer or ("bpe:2048" if learn else "gpt2")), files)
-    model = ModelConfig(*shape, tokenizer.size, options.gelu == "exact", options.bias, options.dropout)
+    usual = "bpe:2048" if size == "tiny" and not any(map(is_token_file, files + val_files)) else "gpt2"
+    tokenizer = _asked_tokenizer(files, val_files, options) or load_tokenizer(usual, files, options.fields)
+    tokenizer = tokenizer.with_tokens(options.added_tokens)
+    return replace(model, vocabulary=tokenizer.size), tokenizer, None
 
-    training, validation = load_corpus(files, tokenizer), None
-    if val_files:
-        validation = load_corpus(val_files, tokenizer)
-        if len(validation) < 2:
+
+def _stored_model(
+    files: list[Path], val_files: list[Path], options: Options
+) -> tuple[ModelConfig, Tokenizer, Mapping[str, Tensor] | None]:
+    source = Source(options.from_)
+    model = source.config()
+    shape = model.layers, model.heads, model.width
+    own = {"size": next((name for name, size in SIZES.items() if size[:3] == shape), None), "bias": model.bias}
+    for name, value in (own | dict(zip(("layers", "heads", "width"), shape, strict=True))).items():
+        if getattr(options, name) not in (None, value):
             raise UserError(
-                f"The validation data has {len(validation)} tokens and needs 2. Add to it, or use --val none."
+                f"{source.name} has {model.layers} layers, {model.heads} heads, width {model.width} and "
+                f"{'' if model.bias else 'no '}biases. Leave out --{'no-' * (value is True)}{name}, or --from."
             )
-    elif not no_validation and len(training) >= 2000:
-        training, validation = training.split(len(training) - min(len(training) // 20, 1 << 20))
-    return _schedule(model, training, options), Data(tokenizer, training, validation)
+    tokenizer = _asked_tokenizer(files, val_files, options)
+    return load_start(source, tokenizer, options.added_tokens, options.context)
 
 
-def _usual_rate(model: ModelConfig, muon: bool) -> float:
+def _load_validation(files: list[Path], tokenizer: Tokenizer, context: int, options: Options) -> Corpus | Examples:
+    try:
+        validation = load_data(files, tokenizer, context, options.fields, isolate=options.from_ is not None)
+    except UserError as error:
+        raise UserError(f"In the validation data: {error}") from error
+    if isinstance(validation, Corpus) and len(validation) < 2:
+        raise UserError(f"The validation data has {len(validation)} tokens and needs 2. Add to it, or use --val none.")
+    return validation
+
+
+def _hold_out(data: Corpus | Examples) -> tuple[Corpus | Examples, Corpus | Examples | None]:
+    """A twentieth, unless that is too little to choose the best weights by."""
+    tokens = min(len(data) // 20, _MOST_HELD_OUT)
+    if isinstance(data, Corpus):
+        return data.split(len(data) - tokens) if tokens >= 100 else (data, None)
+    return data.hold_out(-(-data.rows * tokens // len(data))) if data.rows >= 100 and tokens else (data, None)
+
+
+def _report(label: str, examples: Examples) -> None:
+    log.log(
+        logging.WARNING if examples.counts.cut or examples.counts.skipped else logging.INFO,
+        f"{label}: {examples.counts}",
+    )
+
+
+def _prompts(data: Corpus | Examples, context: int) -> list[list[int]]:
+    """Questions, or else the first words of a text."""
+    if isinstance(data, Examples) and data.template:
+        return [ids for ids in data.prompts(_SAMPLES) if len(ids) < context]
+    start = data.read(0)[0] if isinstance(data, Examples) else data.read(0, min(len(data), 16))
+    return [start[: min(8, context - 1)].tolist()] if context > 1 else []
+
+
+def _usual_rate(model: ModelConfig, muon: bool, tuning: bool) -> float:
     """AdamW's. Beside Muon it moves only the tables and vectors, which bear more."""
-    return (3e-3 if muon else 6e-4) * 768 / max(model.width, 768 if muon else 256)
+    if muon and not tuning:
+        return 3e-3 * 768 / max(model.width, 768)
+    return (1e-4 if tuning else 6e-4) * 768 / max(model.width, 256)
 
 
-def _usual_muon_rate(model: ModelConfig) -> float:
-    return 0.02 * 768 / max(model.width, 768)
+def _usual_muon_rate(model: ModelConfig, tuning: bool) -> float:
+    return (0.002 if tuning else 0.02) * 768 / max(model.width, 768)
 
 
-def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
-    per_epoch = windows_per_epoch(training, model.context)
-    usual_windows = min(8 * per_epoch, -(-20 * count_parameters(model) // model.context))
-    if options.batch_tokens is None:  # a power of two that leaves a run of the usual length some 2,000 steps or more
-        tokens = min(max(2 ** int(math.log2(usual_windows * model.context / 2000)), 4096), 524288)
-        rows = max(min(int(tokens) // model.context, per_epoch), 1)
+def _usual_length(model: ModelConfig, per_epoch: int, tuning: bool) -> tuple[int, int]:
+    """The windows of a run, and the tokens of a step: a power of two that leaves the run enough steps."""
+    if tuning:
+        epochs = min(max(30_000_000 // (per_epoch * model.context), 1), 3)
+        windows = max(epochs * per_epoch, min(20 * per_epoch, -(-50 * 1024 // model.context)))
+        steps, least, most = 250, 1024, 65536
+    else:
+        windows = min(8 * per_epoch, -(-20 * count_parameters(model) // model.context))
+        steps, least, most = 2000, 4096, 524288
+    return windows, int(min(max(2 ** int(math.log2(windows * model.context / steps)), least), most))
+
+
+def _schedule(model: ModelConfig, training: Corpus | Examples, options: Options) -> Recipe:
+    per_epoch, tuning = windows_per_epoch(training, model.context), options.from_ is not None
+    usual_windows, usual_tokens = _usual_length(model, per_epoch, tuning)
+    if options.batch_tokens is None:
+        rows = max(min(usual_tokens // model.context, per_epoch), 1)
     elif not (rows := options.batch_tokens // model.context):
         raise UserError(
             f"--batch-tokens {options.batch_tokens} is less than one window of {model.context} tokens. "
@@ -115,18 +209,18 @@ def _schedule(model: ModelConfig, training: Corpus, options: Options) -> Recipe:
     else:
         windows = math.ceil(options.epochs * per_epoch) if options.epochs else usual_windows
     pays = flops_per_step(model) < rows * model.context * model.flops_per_token  # less than forward and backward
-    muon = options.optimizer == "muon" if options.optimizer else pays or options.muon_lr is not None
+    muon = options.optimizer == "muon" if options.optimizer else (pays and not tuning) or options.muon_lr is not None
     steps = -(-windows // rows)
     return Recipe(
         model,
         steps,
         rows,
         windows,
-        lr=_usual_rate(model, muon) if options.lr is None else options.lr,
-        muon_lr=(_usual_muon_rate(model) if options.muon_lr is None else options.muon_lr) if muon else None,
+        lr=_usual_rate(model, muon, tuning) if options.lr is None else options.lr,
+        muon_lr=(_usual_muon_rate(model, tuning) if options.muon_lr is None else options.muon_lr) if muon else None,
         warmup_steps=min(-(-steps // 20), 700) if options.warmup_steps is None else options.warmup_steps,
         weight_decay=options.weight_decay,
         clip=options.clip,
-        val_every=options.val_every or min(max(steps // 10, 50), 1000),
+        val_every=options.val_every or min(max(steps // 10, 10 if tuning else 50), 1000),
         seed=options.seed,
     )
