@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from hotloop.data.options import FieldOptions
 from hotloop.errors import UserError
 from hotloop.options import Checked, DeviceOptions, count, option
 
@@ -43,7 +44,7 @@ class Sampling(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation(Checked):
+class Evaluation(FieldOptions):
     task: str = option(
         "evaluation", str, "default: perplexity", "perplexity", choices=("perplexity", "lambada", "hellaswag")
     )
