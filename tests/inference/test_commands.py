@@ -131,7 +131,7 @@ MISTAKES = {
     "eval model": "required: DATA",
     "eval model absent.txt": "No file matches",
     "eval model one.txt": "at least 2 tokens",
-    "eval model rows.jsonl": "--task",
+    "eval model rows.jsonl --text-field q": "no field 'q'",
     "eval model text.txt --task lambada": "line 1: this is not a JSON object",
     "eval model empty.txt --task hellaswag": "is empty",
     "eval model text.txt --task mmlu": "hellaswag",
