@@ -192,9 +192,14 @@ def test_tokenizer_travels_with_its_template_and_special_tokens():
     template = (
         "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else pad_token) }}{% endfor %}"
     )
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token": "<pad>", "chat_template": template}))
+    path.write_text(
+        json.dumps(
+            json.loads(path.read_text()) | {"pad_token": "<pad>", "eos_token": "<end>", "chat_template": template}
+        )
+    )
     model, tokenizer = load_in_transformers(tune(steps=1))
-    assert (tokenizer.pad_token_id, tokenizer.chat_template, model.config.vocab_size) == (257, template, 258)
+    assert (tokenizer.pad_token, tokenizer.chat_template, model.config.vocab_size) == ("<pad>", template, 259)
+    assert model.generation_config.eos_token_id == [256, tokenizer.eos_token_id]
 
 
 def test_spreadsheet_trains_exactly_as_its_clean_twin():

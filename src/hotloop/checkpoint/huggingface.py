@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hotloop.data.chat_template import turn_ends
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.files import replacing, write_text
 from hotloop.model.config import ModelConfig
@@ -19,6 +20,7 @@ HEAD = "lm_head.weight"
 
 def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
     """Everything but the weights: the configuration and the tokenizer."""
+    others = [token for end in turn_ends(tokenizer) for token in tokenizer.encode(end)]
     fields = {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
@@ -36,7 +38,7 @@ def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -
         "attn_pdrop": config.dropout_rates[1],
         "resid_pdrop": config.dropout,
         "bos_token_id": tokenizer.end_of_text,
-        "eos_token_id": tokenizer.end_of_text,
+        "eos_token_id": [tokenizer.end_of_text, *others] if others else tokenizer.end_of_text,
         "tie_word_embeddings": config.tied,
         "dtype": "float32",
     }

@@ -30,7 +30,6 @@ log = logging.getLogger("hotloop")
 
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _CHOICES = "Give --tokenizer the path of a tokenizer.json, or bytes, chars or bpe:N, which need no download."
-_NAMED_TOKENS = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _LARGEST_BPE = 1_000_000
 
 
@@ -185,7 +184,8 @@ def read_tokenizer(repository: Repository) -> Tokenizer | None:
     if "added_tokens_decoder" not in config:  # which replaced these two files
         config |= repository.json("special_tokens_map.json")
         config["added_tokens_decoder"] = {
-            token: {"content": text} for text, token in ({} if path else repository.json("added_tokens.json")).items()
+            str(token): {"content": text}
+            for text, token in ({} if path else repository.json("added_tokens.json")).items()
         }
     if template := repository.find("chat_template.jinja"):
         config["chat_template"] = "".join(read_blocks(template))
@@ -200,14 +200,16 @@ def read_tokenizer(repository: Repository) -> Tokenizer | None:
 
 def _configured(definition: str, config: dict[str, Any]) -> Tokenizer:
     """With the added tokens, special tokens and template of a tokenizer_config.json."""
-    named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
-    named = {name: token if isinstance(token, str) else token["content"] for name, token in named.items()}
+    given = {name: x for name, x in config.items() if name.endswith("_token") and x and isinstance(x, str | dict)}
+    named = {name: token if isinstance(token, str) else token["content"] for name, token in given.items()}
     listed = {int(token): fields for token, fields in config["added_tokens_decoder"].items()}
     wanted = [tokenizers.AddedToken(**listed[token]) for token in sorted(listed)]
     wanted += [tokenizers.AddedToken(text, special=True) for text in named.values()]
     template = config.get("chat_template")
     if isinstance(template, list):
         template = {each["name"]: each["template"] for each in template}.get("default")
+    if not isinstance(template, str | None):
+        raise ValueError("its chat_template is not text")
     tokenizer = Tokenizer(definition, named, template)
     known = {token["content"] for token in json.loads(definition).get("added_tokens", [])}
     if missing := [token for token in wanted if token.content not in known]:
