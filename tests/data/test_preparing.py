@@ -38,6 +38,12 @@ def test_a_prepared_folder_gives_what_its_files_give(write, tmp_path, monkeypatc
         assert getattr(loaded, "template", None) == getattr(wanted, "template", None)
 
 
+def test_a_tokenizer_is_learnt_from_the_named_fields(write, tmp_path):
+    prepare(write("a.jsonl", [{"body": "é1", "note": "2"}]), out=tmp_path / "out", tokenizer="chars", text_field="body")
+    known = implied_tokenizer(find_files([tmp_path / "out"])).vocabulary()
+    assert "é" in known and "1" in known and "2" not in known
+
+
 def test_prepare_overwrites_nothing_and_leaves_nothing_when_it_fails(write, tmp_path, monkeypatch):
     text, other = write("a.txt", b"text"), write("out/notes", b"mine")
     for out in (other.parent, other):

@@ -12,9 +12,7 @@ from tqdm import tqdm
 from hotloop.data.batches import target_count
 from hotloop.data.corpus import Corpus
 from hotloop.data.examples import Examples
-from hotloop.data.fields import BY_NAME
 from hotloop.data.loading import load_data
-from hotloop.data.options import FieldOptions
 from hotloop.data.rows import read_rows
 from hotloop.data.sources import find_files, split_validation
 from hotloop.data.tokenizer import Tokenizer
@@ -54,8 +52,7 @@ def _exp(loss: float) -> float:
 
 def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
     files, held_out = split_validation(data)
-    fields = options.fields if isinstance(options, FieldOptions) else BY_NAME
-    loaded = load_data(held_out or files, tokenizer, context, fields)
+    loaded = load_data(held_out or files, tokenizer, context, options.fields)
     if isinstance(loaded, Examples):
         total, tokens, size, protocol = _answers(score, tokenizer, loaded, options)
     else:
