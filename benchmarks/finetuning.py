@@ -7,7 +7,6 @@ The weights are random and dropout is 0.1. Real tokens are those of prompts and 
 
 import argparse
 import tempfile
-from itertools import accumulate
 from pathlib import Path
 
 from benchmarks.generation import write_random_model
@@ -53,9 +52,6 @@ def main() -> None:
             peer.wait_until_ready()
         steps = dict.fromkeys(("steps", "val_every"), arguments.steps)
         ours = Contender("hotloop", arguments.data, options | steps).measure()
-        recipe, _ = resolve(arguments.data, Options(**options | steps))  # real tokens are counted alike for all
-        totals = accumulate(recipe.batch(examples, line["step"]).tokens for line in ours.metrics)
-        ours = Measurement([line | {"tokens": x} for line, x in zip(ours.metrics, totals, strict=True)], ours.gib)
         print(
             f"{'system':<14}{'real tokens/s':>15}{'hotloop / it':>15}{'tokens a step':>15}   steps  first loss     GiB"
         )
