@@ -21,7 +21,7 @@ from benchmarks.inference_peers import PEERS
 from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
-from hotloop.model.parameters import parameter_shapes
+from hotloop.model.layout import parameter_shapes
 from hotloop.training.options import SIZES
 
 

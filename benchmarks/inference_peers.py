@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.baseline import Baseline
 from hotloop.checkpoint.source import Source
-from hotloop.model.parameters import parameter_shapes
+from hotloop.model.layout import parameter_shapes
 
 
 class Transformers:
@@ -27,9 +27,6 @@ class Transformers:
 
     def loss(self, ids: Tensor) -> Tensor:
         return sum(self._model(row, labels=row, use_cache=False).loss for row in ids.split(1)) / len(ids)
-
-
-SDPA = False
 
 
 def _linear(layer: torch.nn.Linear, x: Tensor) -> Tensor:
@@ -59,7 +56,7 @@ class Compiled:
         tensors = source.tensors(config)
         self._model = Baseline(config, {key: tensors[key] for key in parameter_shapes(config)}).to(device, dtype).eval()
         torch._inductor.config.coordinate_descent_tuning = True
-        self._compiled = torch.compile(self._next, fullgraph=True, dynamic=False)
+        self._compiled = torch.compile(self._advance, fullgraph=True, dynamic=False)
         self._loss = torch.compile(self._model, dynamic=False)
         self._decoder = cache(self._new_decoder)
 
@@ -73,14 +70,23 @@ class Compiled:
             keys[:, :, positions], values[:, :, positions] = k, v
             if len(positions) > 1:
                 mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-            elif SDPA:
+            elif len(ids) > 1:
                 mixed = F.scaled_dot_product_attention(q, keys, values, seen)
-            else:  # written out, the compiler makes faster kernels for one query than PyTorch's fused attention
+            else:  # written out, the compiler makes faster kernels for one text than PyTorch's fused attention
                 scores = (q.float() * keys).sum(-1).masked_fill(~seen, -torch.inf) * q.shape[-1] ** -0.5
                 mixed = (scores.softmax(-1)[..., None] * values).sum(2, keepdim=True).to(x.dtype)
             x = x + _linear(block.attn["c_proj"], mixed.transpose(1, 2).flatten(2))
             x = x + _linear(block.mlp["c_proj"], F.gelu(_linear(block.mlp["c_fc"], block.ln_2(x)), approximate="tanh"))
-        return F.linear(model.ln_f(x[:, -1:]), model.wte.weight)[..., : config.vocabulary].argmax(-1)
+        logits = F.linear(model.ln_f(x[:, -1:]), model.wte.weight)
+        # In two stages, since the compiler would give a whole row's argmax to one multiprocessor.
+        real = torch.arange(logits.shape[-1], device=ids.device) < config.vocabulary
+        tops, places = logits.where(real, -torch.inf).unflatten(-1, (-1, 128)).max(-1)
+        best = tops.argmax(-1, keepdim=True)
+        return (128 * best + places.gather(-1, best))[..., 0]
+
+    def _advance(self, ids: Tensor, latest: Tensor, position: Tensor, caches: list[Tensor]) -> None:
+        latest.copy_(self._next(latest, position, caches))
+        ids.index_copy_(1, position.add_(1), latest)
 
     def _new_decoder(self, texts: int, length: int, new: int) -> Callable[[Tensor], Tensor]:
         config, table = self._model.config, self._model.wte.weight
@@ -94,11 +100,7 @@ class Compiled:
             ids[:, length : length + 1] = latest
             position.fill_(length)
 
-        def step() -> None:
-            latest.copy_(self._compiled(latest, position, caches))
-            ids.index_copy_(1, position.add_(1), latest)
-
-        first, later = map(_graphed, (prefill, step))
+        first, later = _graphed(prefill), _graphed(lambda: self._compiled(ids, latest, position, caches))
 
         def generate(prompts: Tensor) -> Tensor:
             ids[:, :length] = prompts

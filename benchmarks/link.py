@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 import hotloop
+from hotloop.kernels.cast import cast
 from hotloop.model.config import ModelConfig
 from hotloop.model.layout import MATRICES
 from hotloop.model.parameters import Parameters
@@ -48,8 +49,8 @@ def casts(ops: FusedOps, size: int = 2**28 + 1) -> None:
     }
     from_host = {
         "PyTorch's copy from pinned memory": (arrive, 4),
-        "The kernel reads pinned memory": (lambda: ops.cast(pinned, target), 4),
-        "A copy, then the kernel": (lambda: ops.cast(arrive(), target), 4),
+        "The kernel reads pinned memory": (lambda: cast(ops.context, pinned, target), 4),
+        "Copies in pieces, each followed by the kernel": (lambda: ops.cast(pinned, target), 4),
     }
     for cases, repeats in (on_device, 20), (from_host, 2):
         rates = {name: size * each / seconds(work, repeats) / 1e9 for name, (work, each) in cases.items()}

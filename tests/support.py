@@ -13,7 +13,8 @@ from hotloop.data.batches import IGNORE, Batch
 from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
 from hotloop.model.gpt2 import GPT2
-from hotloop.model.parameters import Parameters, parameter_shapes
+from hotloop.model.layout import parameter_shapes
+from hotloop.model.parameters import Parameters
 from hotloop.ops.twin import TwinOps
 from hotloop.options import flag
 from hotloop.runtime.context import Context

@@ -52,7 +52,7 @@ def _add_options(parser: argparse.ArgumentParser, *sets: type[Checked], only: Se
             str: {"choices": rules.get("choices"), "type": str.lower if "choices" in rules else str},
         }
         shown = {key: rules[key] for key in ("help", "metavar") if key in rules} | how[rules["kind"]]
-        name = flag(option.name.removesuffix("_"))
+        name = flag(option.name)
         groups[rules["group"]].add_argument(name, dest=option.name, default=argparse.SUPPRESS, **shown)
 
 

@@ -60,7 +60,7 @@ class DeviceOptions(Checked):
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + name.removesuffix("_").replace("_", "-")
 
 
 def _unmet(value: Any, rules: Any) -> str | None:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import hotloop
-from hotloop.data.hub import fetch
+from hotloop.data.hub import Repository
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def reference(public_data):
 def released(reference):
     try:
         for file in "config.json", "tokenizer.json", "model.safetensors":
-            fetch(reference["model"], file)
+            Repository(reference["model"]).find(file)
     except hotloop.UserError as error:
         pytest.skip(str(error))
     return hotloop.load("gpt2", device="cpu", slots=3)

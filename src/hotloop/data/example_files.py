@@ -38,7 +38,7 @@ class Conversations(NamedTuple):
 def tokenize_conversations(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Path:
     """The file of examples, in the cache. It does not depend on the context length."""
     prompter = Prompter(tokenizer)
-    recipe = f"{fields}{prompter.template!r}{tokenizer.special_tokens}{tokenizer.definition}"
+    recipe = f"{fields}{prompter.template!r}{tokenizer.special_tokens}{tokenizer.digest}"
     return cached("examples", recipe, files, lambda: _file_bytes(files, tokenizer, fields, prompter))
 
 

@@ -22,7 +22,7 @@ _STARTS = -1  # a document
 
 def tokenize_files(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Tokens:
     """The ids of the documents, with end-of-text between them where the tokenizer has it, mapped from the cache."""
-    path = cached("tokens", f"{fields}{tokenizer.definition}", files, lambda: _token_bytes(files, tokenizer, fields))
+    path = cached("tokens", f"{fields}{tokenizer.digest}", files, lambda: _token_bytes(files, tokenizer, fields))
     return map_tokens(path, id_type(tokenizer.size))
 
 

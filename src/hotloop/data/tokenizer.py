@@ -1,6 +1,7 @@
 """The one tokenizer class, and the ways to name one."""
 
 import copy
+import hashlib
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -74,6 +75,10 @@ class Tokenizer:
         self.added: set[int] = set(self._backend.get_added_tokens_decoder())
         self.unknown: int | None = ids.get(model.get("unk_token"), model.get("unk_id"))
         self.joins_characters: bool = model.get("merges") != []
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.definition.encode()).hexdigest()
 
     def with_template(self, chat_template: str | None) -> Self:
         other = copy.copy(self)

@@ -21,6 +21,7 @@ from hotloop.model.gpt2 import GPT2
 from hotloop.ops.protocol import DecodingOps
 from hotloop.runtime.device import available_memory
 from hotloop.runtime.fp8 import Operand
+from hotloop.runtime.random import DRAWS
 from hotloop.runtime.transfer import Arriving, send
 
 _USUAL_SLOTS = 64
@@ -40,7 +41,7 @@ class Decoder:
         self.slots = slots or min(max(fitting // 4, 1), _USUAL_SLOTS)
         if self.slots >= fitting:
             raise UserError(f"{context.device} has memory for {max(fitting - 1, 0)} texts at once. Lower --slots.")
-        self.longest_burst = 8 if ops.fixed_shapes else 1
+        self.longest_burst = 16 if ops.fixed_shapes else 1
 
         shape = (config.layers, self.slots + 1, 2, config.heads, config.context, config.width // config.heads)
         self._cache = context.empty(*shape, dtype=ops.dtype)  # rows of padding use the last slot
@@ -78,13 +79,19 @@ class Decoder:
 
     def _send(self, seated: Seated, steps: int) -> None:
         places, controls = np.zeros(self._places.shape, np.int32), np.zeros(self._controls.shape, np.float32)
-        places[0] = self.slots
-        for row, (request, slot) in enumerate(seated.items()):
-            position, how = len(request.prompt) + request.launched - 1, request.sampling
-            places[: 1 + steps, row] = slot, *range(position, position + steps)
-            draws = (request.draw() if how.temperature else 0 for _ in range(steps))
-            top_k = min(how.top_k or self._vocabulary, self._vocabulary)
-            controls[: 3 + steps, row] = how.temperature, top_k, how.top_p, *draws
+        count, everything, samplings = len(seated), self._vocabulary, [request.sampling for request in seated]
+        positions = np.array([len(request.prompt) + request.launched - 1 for request in seated])
+        places[0], places[0, :count] = self.slots, list(seated.values())
+        # A text that has filled its context treads water until the burst ends.
+        places[1 : 1 + steps, :count] = np.minimum(
+            positions + np.arange(steps)[:, None], self._model.config.context - 1
+        )
+        controls[:3, :count].T[:] = [
+            (x.temperature, min(x.top_k or everything, everything), x.top_p) for x in samplings
+        ]
+        bits = np.frombuffer(b"".join([request.draws(steps) for request in seated]), "<u4")
+        controls[3 : 3 + steps, :count] = bits.reshape(count, steps).T % DRAWS / DRAWS
+        for request in seated:
             request.launched += steps
         send(torch.from_numpy(places), self._places)
         send(torch.from_numpy(controls), self._controls)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.inference.options import Sampling
 from hotloop.inference.text import TextStream
-from hotloop.runtime.random import DRAWS
 
 
 class Likelihood(NamedTuple):
@@ -59,12 +58,13 @@ class Request:
         self._end_of_text, self._text = tokenizer.end_of_text, TextStream(tokenizer, prompt, sampling.stops)
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {copy} {prompt}")
 
-    def draw(self) -> float:
-        """The random number for the next token. It is below 1 in float32 too."""
-        return int(self._random.random() * DRAWS) / DRAWS
+    def draws(self, count: int) -> bytes:
+        """32 random bits for each of the next tokens. They do not depend on how many are taken at a time."""
+        return self._random.randbytes(4 * count)
 
     def receive(self, tokens: list[int], likelihoods: Sequence[Likelihood] = ()) -> None:
         """The device does not know where a text ends, so some of `tokens` may lie beyond that."""
+        tokens, likelihoods = tokens[: self.budget - self._received], likelihoods[: self.budget - self._received]
         self._received += len(tokens)
         reason = "length" if self._received == self.budget else None
         if ended := self._end_of_text is not None and self._end_of_text in tokens:

@@ -29,12 +29,12 @@ class Scheduler:
         return admitted
 
     def burst(self) -> tuple[Seated, int]:
-        """The requests that go on, and for how many tokens before the host looks again."""
+        """The requests that go on, and for how many tokens before the host looks again. Some may need fewer."""
         self._free_slots()
-        left = [request.budget - request.launched for request in self.running]
-        return dict(self.running), min(self._longest_burst, *left) if left else 0
+        left = max((request.budget - request.launched for request in self.running), default=0)
+        return dict(self.running), min(self._longest_burst, left)
 
     def _free_slots(self) -> None:
         """The device works in order, so a slot is free once its last work is queued."""
-        for request in [x for x in self.running if x.finished or x.launched == x.budget]:
+        for request in [x for x in self.running if x.finished or x.launched >= x.budget]:
             self._free.append(self.running.pop(request))

@@ -1,6 +1,6 @@
 """Copying a flat array, and narrowing it on the way: float32 to fp16 or bf16, or 16 bits as they are.
 
-It is bound by memory, or by the link if the source is pinned on the host, where the kernel reads it in place.
+It is bound by memory. It can read pinned host memory too, but the copy engine fills the link a little better.
 """
 
 import triton
@@ -22,6 +22,6 @@ def cast_kernel(source: tl.tensor, target: tl.tensor, size: tl.int64, BLOCK: tl.
 
 def cast(context: Context, source: Tensor, target: Tensor) -> None:
     """Both are contiguous. They may start anywhere."""
-    size, block = source.numel(), 2048
+    size, block = source.numel(), 8192 // source.itemsize
     if size:
         context.launch(cast_kernel, (triton.cdiv(size, block),), source, target, size, block, num_warps=8)

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from hotloop.model.config import ModelConfig
 from hotloop.model.layout import MATRICES, Buffer, Layout, block_shapes, vocabulary_tables
-from hotloop.model.layout import count_parameters as count_parameters
-from hotloop.model.layout import parameter_shapes as parameter_shapes
 from hotloop.model.scales import GRADIENT, INPUT, WEIGHT, Scales
 from hotloop.ops.protocol import Affine, Layers, Ops, Weight
 from hotloop.runtime.fp8 import FORWARD, Fp8

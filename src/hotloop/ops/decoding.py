@@ -17,7 +17,7 @@ from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import Operand
 from hotloop.runtime.random import Dropout
 
-HEAD_ROWS = 8  # beyond which cuBLAS is faster
+_HEAD_ROWS = 16  # beyond which cuBLAS is faster
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class FusedDecodingOps(FusedOps):
             self._columns[id(self._table)] = _columns(final_norm, (table - table.mean(0)).T, None, in_8_bits=False)
 
     def _is_skinny(self, x: Operand, weight: Weight) -> bool:
-        return len(x) <= (HEAD_ROWS if weight is self._table else MOST_ROWS) and id(weight) in self._columns
+        return len(x) <= (_HEAD_ROWS if weight is self._table else MOST_ROWS) and id(weight) in self._columns
 
     def _skinny(
         self,

@@ -25,6 +25,7 @@ from hotloop.runtime.random import Dropout
 from hotloop.runtime.tuner import Tuner
 
 LOGITS_AT_ONCE = 16384 * 51200
+_STAGED_AT_ONCE = 1 << 23
 
 
 def _working(weight: Weight | None) -> Tensor | None:
@@ -185,7 +186,9 @@ class FusedOps:
         return losses, d_x
 
     def cast(self, source: Tensor, target: Tensor) -> None:
-        cast(self.context, source, target)
+        size = source.numel() if source.device == target.device else _STAGED_AT_ONCE
+        for piece, copy in zip(*(x.view(-1).split(max(size, 1)) for x in (source, target)), strict=True):
+            cast(self.context, piece.to(copy.device, non_blocking=True), copy)
 
     def squares(self, x: Tensor) -> Tensor:
         return optimizer.squares(self.context, x)

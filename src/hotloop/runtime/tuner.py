@@ -79,6 +79,7 @@ class Tuner:
                 trial = problem.trial(context)
                 for candidate in problem.candidates(context.facts):
                     trial.run(candidate)
+            torch.cuda.empty_cache()  # kernels are loaded next, into memory that is not the allocator's
 
         context.rehearse(work_and_candidates)
         if not context.untuned:
@@ -91,6 +92,7 @@ class Tuner:
         self._adopt(timings)
 
     def _measure(self, problem: Problem) -> dict[str, float]:
+        torch.cuda.empty_cache()  # graphs and cuBLAS's handles need memory that the allocator would sit on
         trial = problem.trial(self.context)
         runs = {}
         for candidate in problem.candidates(self.context.facts):

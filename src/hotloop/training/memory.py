@@ -15,6 +15,7 @@ from hotloop.training.parallel import Group
 from hotloop.training.recipe import Recipe
 
 _GIB = 2**30
+_OUTSIDE = _GIB / 2  # kernels, graphs and libraries' workspaces
 MAX_BATCH_TOKENS = 2**26
 MAX_PASS_TOKENS = 2**21  # well inside what a launch grid can count
 
@@ -61,8 +62,8 @@ class Budget:
             logits = 14 * min(tokens * model.padded_vocabulary, 2**26)
         passing = tokens * (kept + (4 if fit.recompute else 2) * block) + logits
         muon = 0 if self._recipe.muon_lr is None else 5 * (1 if fit.offload else self._own) * largest * size
-        tuning = 10 * model.padded_vocabulary * model.width + logits
-        return buffers + 1.1 * max(passing + muon, tuning) + _GIB / 4
+        tuning = 8 * model.padded_vocabulary * model.width + logits
+        return buffers + 1.1 * max(passing + muon, tuning) + _OUTSIDE
 
     def on_host(self, fit: Fit) -> float:
         """For all processes on the first machine."""

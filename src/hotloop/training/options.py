@@ -56,7 +56,7 @@ class Options(FieldOptions, DeviceOptions):
     lr: float | None = option(
         "training", float, "AdamW's peak rate (with Muon, for embeddings and vectors); default: by the width", least=0
     )
-    muon_lr: float | None = option("training", float, "Muon's peak rate; default: 0.02, less above width 768", least=0)
+    muon_lr: float | None = option("training", float, "Muon's peak rate; default: 0.02", least=0)
     warmup_steps: int | None = option("training", int, "default: 5%% of the steps, at most 700", least=0)
     weight_decay: float = option("training", float, "on matrices and embeddings; default: 0.1", 0.1, least=0)
     clip: float = option("training", float, "the largest gradient norm; default: 1", 1.0, above=0)

@@ -178,8 +178,9 @@ def _usual_rate(model: ModelConfig, muon: bool, tuning: bool) -> float:
     return (1e-4 if tuning else 6e-4) * 768 / max(model.width, 256)
 
 
-def _usual_muon_rate(model: ModelConfig, tuning: bool) -> float:
-    return (0.002 if tuning else 0.02) * 768 / max(model.width, 768)
+def _usual_muon_rate(tuning: bool) -> float:
+    """An orthogonal update changes a layer's output by the same share at any width."""
+    return 0.002 if tuning else 0.02
 
 
 def _usual_length(model: ModelConfig, per_epoch: int, tuning: bool) -> tuple[int, int]:
@@ -217,7 +218,7 @@ def _schedule(model: ModelConfig, training: Corpus | Examples, options: Options)
         rows,
         windows,
         lr=_usual_rate(model, muon, tuning) if options.lr is None else options.lr,
-        muon_lr=(_usual_muon_rate(model, tuning) if options.muon_lr is None else options.muon_lr) if muon else None,
+        muon_lr=(_usual_muon_rate(tuning) if options.muon_lr is None else options.muon_lr) if muon else None,
         warmup_steps=min(-(-steps // 20), 700) if options.warmup_steps is None else options.warmup_steps,
         weight_decay=options.weight_decay,
         clip=options.clip,

@@ -42,7 +42,7 @@ def identity(options: Options, recipe: Recipe, data: Data) -> Record:
         and getattr(options, option.name) != option.default
     }
     contents = {
-        "tokenizer": hashlib.sha256(data.tokenizer.definition.encode()).hexdigest(),
+        "tokenizer": hashlib.sha256(json.dumps(sorted(data.tokenizer.vocabulary().items())).encode()).hexdigest(),
         "training data": data.training.fingerprint(),
         "validation data": data.validation.fingerprint() if data.validation else None,
     }

@@ -107,17 +107,13 @@ def attend_cached_kernel(
         gl.store(log_sums + offsets // 8, top + gl.log2(total), (places < SIZE) & (places % 8 == 0))
 
 
-def tiling(context: Context, jobs: int) -> tuple[int, int]:
-    """Positions that a group holds, and warps."""
-    return (2, 4) if jobs >= 2 * context.facts.multiprocessors else (4, 8)
-
-
 def attend_cached(
     context: Context, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, factor: float, parts: int
 ) -> tuple[Tensor, Tensor | None]:
     """The mixed values, (parts * rows, width). With several parts, also their weights, as `one_row` takes them."""
     (heads, length, size), jobs = cache.shape[2:], len(qkv) * cache.shape[2]
-    each, warps = tiling(context, jobs * parts)
+    multiprocessors = context.facts.multiprocessors  # registers that this kernel holds keep the next from starting
+    each, warps = 2 if parts > 1 and 2 * jobs * parts > multiprocessors else 4, 4 if jobs > multiprocessors else 8
     out = context.empty(parts * len(qkv), heads * size, dtype=qkv.dtype)
     log_sums = context.empty(len(out), heads * size // 8) if parts > 1 else None
     launch_chained(

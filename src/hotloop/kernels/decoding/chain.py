@@ -8,8 +8,6 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from hotloop.runtime.context import Context
 
-MOST = 255
-
 
 @triton.jit
 def begin(CHAINED: tl.constexpr) -> None:
@@ -28,6 +26,5 @@ def take_turn(CHAINED: tl.constexpr) -> None:
 def launch_chained(context: Context, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     chained = context.facts.hopper and not triton.knobs.runtime.interpret
     # Unless it is told how many registers it may take, the assembler saves some by making loads wait for each other.
-    if MOST:
-        options["maxnreg"] = min(2048 // options["num_warps"], MOST)
+    options["maxnreg"] = min(2048 // options["num_warps"], 255)
     context.launch(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **options)

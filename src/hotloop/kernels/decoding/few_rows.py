@@ -17,6 +17,7 @@ from hotloop.kernels.gluon import along
 from hotloop.runtime.context import Context
 
 MOST_ROWS = 64
+_REGISTERS = 192  # of a thread, for the operands. A chunk takes half of one for each of its rows and columns
 _SLICE = gl.constexpr(32)  # of k, for one warp in one chunk: 16 bytes a thread
 
 
@@ -92,11 +93,11 @@ def few_rows_kernel(
     gl.store(out + rows * N + columns, result, inside)
 
 
-def tiling(count: int, n: int, k: int) -> tuple[int, int, int]:
-    """Rows, columns and warps of a program."""
-    if count <= 8:
-        return 8, 16, 8
-    return (16, 16, 8) if count <= 16 or n <= k else (32, 32, 8)
+def _tiling(count: int, n: int, k: int) -> tuple[int, int, int]:
+    """Rows, columns and warps of a program. Large tiles load less twice, and small ones reach more multiprocessors."""
+    if count <= 32:
+        return 8 if count <= 8 else 16, 32 if n > k else 16, 8
+    return (32, 32, 4) if n > k else (16, 16, 4) if n == k else (16, 32, 8)
 
 
 def few_rows(
@@ -104,9 +105,8 @@ def few_rows(
 ) -> None:
     """out = epilogue(layer(x))"""
     n, k = layer.matrix.shape
-    rows, columns, warps = tiling(len(x), n, k)
-    registers = 80 if warps > 8 else 192  # for the operands: half of one for each row and column of a chunk
-    held = 2 * registers // (rows + columns) * warps * _SLICE.value
+    rows, columns, warps = _tiling(len(x), n, k)
+    held = 2 * _REGISTERS // (rows + columns) * warps * _SLICE.value
     launch_chained(
         context, few_rows_kernel, (triton.cdiv(len(x), rows), triton.cdiv(n, columns)), x, layer, epsilon, extra, out,
         len(x), epilogue.function, n, k, rows, columns, held, num_warps=warps,

@@ -92,11 +92,6 @@ def one_row_kernel(
     tl.store(out + columns, result, columns < N)
 
 
-def tiling(n: int, k: int) -> tuple[int, int]:
-    """Columns and warps of a program."""
-    return 4, 1 if k <= 2048 else 4
-
-
 def one_row(
     context: Context,
     x: Tensor,
@@ -109,7 +104,7 @@ def one_row(
 ) -> None:
     """out = epilogue(layer(x)). With `log_sums`, the rows of `x` are parts of one."""
     n, k = layer.matrix.shape
-    columns, warps = tiling(n, k)
+    columns, warps = (8, 4) if len(x) > 1 else (4, 1 if k <= 2048 else 4)  # each program adds up the parts anew
     launch_chained(
         context, one_row_kernel, (triton.cdiv(n, columns),), x, log_sums, layer, epsilon, extra, out,
         epilogue.function, n, k, len(x), columns, 256 * warps, num_warps=warps,

@@ -91,8 +91,9 @@ class Product:
         return Call(a, b, out, self.epilogue, arguments, extra, flipped, scales)
 
     def trial(self, context: Context) -> Trial:
-        call, m = self._scratch(context), self.shape[0]
-        rows = torch.arange(m - 1, -1, -61 if m > 1024 else -1, device=context.device)  # some from every tile
+        call, (m, n, _) = self._scratch(context), self.shape
+        every = 1 if m <= 1024 and m * n <= 2**23 else 61  # some rows from every tile
+        rows = torch.arange(m - 1, -1, -every, device=context.device)
         out, scale = call.out, call.scales[2]
         written = call.extra if self.epilogue.extra == "written" else None
 
