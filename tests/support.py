@@ -22,6 +22,7 @@ from hotloop.training.optimizer import Optimizer
 from hotloop.training.step import Step
 
 SMALL = ModelConfig(layers=2, heads=2, width=16, context=50, vocabulary=65)
+UNUSUAL = {"inner": 48, "scale_by_layer": True, "tied": False}  # what few GPT-2 configurations ask for
 QUICK_RUN = {
     "layers": 1,
     "heads": 2,

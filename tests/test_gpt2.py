@@ -10,6 +10,7 @@ from benchmarks.baseline import Baseline
 from hotloop.model.gpt2 import GPT2
 from support import (
     SMALL,
+    UNUSUAL,
     Trainer,
     baseline_loss,
     build_model,
@@ -51,8 +52,9 @@ def test_backward_matches_autograd(name):
     torch.testing.assert_close(trainer.gradients(), gradients, **TIGHT)
 
 
-def test_backward_with_dropout_matches_finite_differences():
-    config = replace(SMALL, dropout=0.3, context=11)
+@pytest.mark.parametrize("changes", [{}, UNUSUAL | {"attention_dropout": 0.0, "scale_by_size": False}], ids=str)
+def test_backward_with_dropout_matches_finite_differences(changes):
+    config = replace(SMALL, dropout=0.3, context=11, **changes)
     batch, generator = random_batch(config, 2), torch.Generator().manual_seed(0)
     weights = {name: values.double() for name, values in random_weights(config).items()}
 
@@ -61,6 +63,7 @@ def test_backward_with_dropout_matches_finite_differences():
         return Trainer(twin(), config, rows=2, weights=weights | changed).train(batch)[0]
 
     trainer = Trainer(twin(), config, rows=2, weights=weights)
+    trainer.parameters.gradient.common.fill_(1)  # left by an earlier step
     trainer.train(batch)
     for name, gradient in trainer.gradients().items():
         nudge = 1e-6 * torch.randn(gradient.shape, generator=generator, dtype=torch.float64)

@@ -1,5 +1,7 @@
 """Generating and scoring on the kernels, against the whole forward in plain PyTorch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from hotloop.inference.options import Sampling
 from hotloop.inference.request import Piece
 from hotloop.inference.scoring import Passage
 from hotloop.model.config import ModelConfig
-from support import random_weights, write_model
+from support import UNUSUAL, random_weights, write_model
 
 pytestmark = pytest.mark.gpu
 
@@ -25,12 +27,13 @@ def extreme_weights():
     return weights
 
 
-@pytest.fixture(scope="module", params=[{}, {"extreme": True}, {"weight_bits": 8}], ids=str)
+@pytest.fixture(scope="module", params=[{}, {"extreme": True}, {"weight_bits": 8}, {"unusual": True}], ids=str)
 def models(request, tmp_path_factory):
     """On the kernels, and on the CPU in fp32 and in bf16."""
     options = dict(request.param)
-    weights = extreme_weights() if options.pop("extreme", False) else random_weights(CONFIG)
-    folder = write_model(tmp_path_factory.mktemp("model"), CONFIG, weights)
+    config = replace(CONFIG, **UNUSUAL) if options.pop("unusual", False) else CONFIG
+    weights = extreme_weights() if options.pop("extreme", False) else random_weights(config)
+    folder = write_model(tmp_path_factory.mktemp("model"), config, weights)
     on_cpu = (hotloop.load(folder, device="cpu", precision=each, **options) for each in ("fp32", "bf16"))
     return hotloop.load(folder, backend="kernels", slots=8, **options), *on_cpu
 

@@ -14,6 +14,7 @@ from hotloop.doctor import report
 from hotloop.model.config import ModelConfig
 from hotloop.ops.choice import choose_ops
 from support import (
+    UNUSUAL,
     Trainer,
     assert_same_bits,
     assert_skips_bad_step,
@@ -125,7 +126,7 @@ def assert_agree_to_rounding(result, expected, config):
         assert relative_error(gradient, expected_gradients[name]) <= allowed, name
 
 
-@pytest.mark.parametrize("config", [PLAIN, DROPPING], ids=["plain", "dropout"])
+@pytest.mark.parametrize("config", [PLAIN, DROPPING, replace(PLAIN, **UNUSUAL)], ids=["plain", "dropout", "unusual"])
 def test_loss_and_gradient_match_the_twin(config):
     with kernels(config) as ops:
         result = one_step(ops, config)

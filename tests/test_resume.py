@@ -75,6 +75,9 @@ def checkpoints(folder):
         pytest.param(ON_GPU | {"optimizer": "adamw"}, marks=pytest.mark.gpu),
         pytest.param(ON_GPU | {"optimizer": "adamw", "precision": "fp8"}, marks=pytest.mark.gpu),
         pytest.param(ON_GPU | {"optimizer": "muon", "precision": "fp8", "offload": True}, marks=pytest.mark.gpu),
+        pytest.param(
+            ON_GPU | {"precision": "fp16", "backend": "auto", "context": 512, "dropout": 0}, marks=pytest.mark.gpu
+        ),
     ],
     ids=str,
 )

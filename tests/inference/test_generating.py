@@ -18,7 +18,7 @@ PROMPTS = ["a", "The quick brown fox jumps over a lazy do", "", "héllo", "x" * 
 SAMPLED = {"max_tokens": 21, "seed": 3, "temperature": 1.0}
 
 
-@pytest.fixture(params=[1, 8], ids=["single steps", "bursts"])
+@pytest.fixture(params=[1, 16], ids=["single steps", "bursts"])
 def burst(request, monkeypatch):
     """Fixed shapes bring what a GPU has: padding, and bursts that are queued before the last one is read."""
     monkeypatch.setattr(TwinOps, "fixed_shapes", request.param > 1)

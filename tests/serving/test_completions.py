@@ -25,7 +25,7 @@ def exact_logprobs(reference, ids):
 def test_answer_fits_the_schema_and_equals_the_library(client, model):
     raw = client.completions.with_raw_response.create(model="tiny", prompt="Once", seed=3, top_p=0.9, logprobs=1)
     answer = Completion.model_validate_json(raw.text, strict=True, extra="forbid")
-    (expected,) = model.complete(["Once"], max_tokens=16, temperature=1, top_p=0.9, seed=3)
+    (expected,) = model.complete(["Once"], raw=True, max_tokens=16, temperature=1, top_p=0.9, seed=3)
     assert [(choice.text, choice.finish_reason) for choice in answer.choices] == [(expected.text, "length")]
     assert answer.usage.to_dict() == {"prompt_tokens": 4, "completion_tokens": 16, "total_tokens": 20}
 
@@ -33,7 +33,7 @@ def test_answer_fits_the_schema_and_equals_the_library(client, model):
 def test_each_form_of_prompt(complete, model):
     texts = ["a", "some more", ""]
     ids = [model.tokenizer.encode(text) for text in texts]
-    expected = model.generate(texts, max_tokens=16, temperature=0)
+    expected = model.generate(texts, raw=True, max_tokens=16, temperature=0)
     forms = [(texts, expected), (ids, expected), (ids[1], expected[1:2]), (None, expected[2:])]
     for prompt, wanted in forms:
         assert [choice.text for choice in complete(prompt=prompt, temperature=0).choices] == wanted
@@ -98,7 +98,7 @@ def test_echoed_logprobs_equal_those_of_transformers(complete, model, reference,
 def test_end_of_text_has_the_last_entry_in_logprobs(complete, model, reference):
     """lm-evaluation-harness drops the last entry, which must not be that of the prompt's last token."""
     choices = complete(prompt="ab", n=128, seed=0, max_tokens=8, echo=True, logprobs=0).choices
-    pieces = model.complete(["ab"] * 128, seed=0, max_tokens=8, temperature=1)
+    pieces = model.complete(["ab"] * 128, seed=0, raw=True, max_tokens=8, temperature=1)
     choice, piece = next(pair for pair in zip(choices, pieces, strict=True) if pair[1].finish_reason == "stop")
     exact = exact_logprobs(reference, model.tokenizer.encode("ab") + piece.tokens)
     assert choice.text == "ab" + piece.text

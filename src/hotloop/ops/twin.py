@@ -4,6 +4,7 @@ FP8 is emulated: operands are rounded to it as the kernels round them, and widen
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
 
 import torch
@@ -39,6 +40,19 @@ def _store_product(gradient: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> 
         gradient.add_(a @ b)
     else:
         gradient.copy_(a @ b)
+
+
+@contextmanager
+def _repeatable(on_gpu: bool) -> Iterator[None]:
+    """On a GPU, the backward of PyTorch's attention adds in any order unless it is told not to."""
+    if not on_gpu or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _attend(qkv: Tensor, first: int, length: int, heads: int, scale: float, dropout: Dropout | None) -> Tensor:
@@ -149,7 +163,7 @@ class TwinOps:
         self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         """The one op that uses autograd, which is the public way to PyTorch's fused attention backward."""
-        with torch.enable_grad():
+        with torch.enable_grad(), _repeatable(self.context.on_gpu and reader.trained):
             leaf = qkv.detach().requires_grad_()
             first, mixed = 0, []
             runs = leaf.split([size for _, size in packing]) if len(packing) > 1 else [leaf]
@@ -161,7 +175,8 @@ class TwinOps:
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         out, leaf = saved
-        return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
+        with _repeatable(self.context.on_gpu):
+            return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
 
     def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Tensor:
         by_head, mixed = qkv.view(len(qkv), 3, cache.shape[2], 1, -1), []
