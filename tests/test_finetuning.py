@@ -11,12 +11,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
+from starlette.testclient import TestClient
 from torch.nn.utils.rnn import pad_sequence
 
 import hotloop
 from hotloop.cli import main
 from hotloop.data.tokenizer import load_tokenizer
+from hotloop.errors import UserError
+from hotloop.inference.request import Request
 from hotloop.model.config import ModelConfig
+from hotloop.serving.app import Api
+from hotloop.serving.options import Serving
 from hotloop.training.options import Options
 from hotloop.training.recipe import resolve
 from support import load_in_transformers, random_weights, read_metrics, trace, write_model
@@ -106,6 +111,7 @@ def test_model_answers_a_bare_question_and_stops(capsys):
     assert command("train rows.jsonl --from base --out run --steps 150 --lr 1e-2 --context 64 --device cpu") == 0
     notes = capsys.readouterr().err
     assert "20 rows kept" in notes and "a?" in notes and "[[A<|endoftext|>]]" in notes
+    assert "at most 64 tokens, not 128" in notes
 
     model, (questions, answers) = hotloop.load("run", device="cpu"), zip(*PAIRS, strict=True)
     pieces = model.complete(questions, temperature=0)
@@ -117,6 +123,38 @@ def test_model_answers_a_bare_question_and_stops(capsys):
     spelt = load_in_transformers("run")[1].apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert model.generate(spelt, raw=True, temperature=0) == "BB"
     assert model.complete(["bb?"], raw=True, seed=0) == model.complete([list(b"bb?")], seed=0)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_generate_and_chat_give_a_question_the_ids_that_it_had_in_training(plain, monkeypatch):
+    question = " Is a<|endoftext|>b {0}?\n"
+    rows = write_rows("one.jsonl", [(question, "No")])
+    (expected,) = resolve(rows, Options(from_="base", plain_end_of_text=plain))[1].prompts
+    assert (256 in expected) != plain
+    model, seen = hotloop.load(tune(rows, steps=1, plain_end_of_text=plain), device="cpu"), []
+    monkeypatch.setattr("hotloop.inference.model.Request", lambda ids, *rest: seen.append(ids) or Request(ids, *rest))
+    model.generate(question, max_tokens=1)
+    with TestClient(Api(model, Serving(), None).app, "http://localhost") as client:
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": 1}
+        assert client.post("/v1/chat/completions", json=body).status_code == 200
+    assert seen[-2:] == [expected] * 2
+
+
+def test_plain_end_of_text_travels_with_prepared_data_and_the_model():
+    text = "a<|endoftext|>b"
+    assert command("prepare text.txt --out prepared --tokenizer base --plain-end-of-text") == 0
+    run = tune(out="second", data="text.txt", from_=tune("prepared", steps=1), steps=1, add_token="<new>")
+    assert hotloop.load(run).tokenizer.encode(text) == load_in_transformers(run)[1].encode(text) == list(text.encode())
+    other = hotloop.load(run, device="cpu", plain_end_of_text=False)
+    assert other.tokenizer.encode(text) == [97, 256, 98]
+    with pytest.raises(UserError, match="prepared with --plain-end-of-text"):
+        other.evaluate("prepared")
+
+
+def test_new_model_of_plain_text_does_not_inherit_a_chat_template():
+    Path("base/chat_template.jinja").write_text("{{ messages }}")
+    new, tuned = (resolve("text.txt", Options.of({name: "base"}))[1].tokenizer for name in ("tokenizer", "from"))
+    assert (new.chat_template, tuned.chat_template) == (None, "{{ messages }}")
 
 
 def test_loss_is_the_mean_over_a_step_however_it_is_split():

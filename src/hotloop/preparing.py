@@ -47,6 +47,7 @@ def prepare(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Prep
     files, val_files = find_splits(data, chosen.val)
     implied = None if chosen.tokenizer else implied_tokenizer(files)
     tokenizer = implied or load_tokenizer(os.fspath(chosen.tokenizer or "gpt2"), files, chosen.fields)
+    tokenizer = tokenizer.with_plain_end(chosen.plain_end_of_text)
     contents: dict[str, Corpus | Path] = {}
     tokens = {}
     for split, own in {"train": files, "val": val_files}.items():

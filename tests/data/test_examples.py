@@ -155,6 +155,26 @@ def test_a_marker_in_a_row_is_the_token_and_is_counted_but_never_doubled(write, 
     assert "token: 2." in caplog.text
 
 
+def test_answers_in_a_prompt_or_without_weight_carry_no_loss(write):
+    first, second, *rest = messages = chat("Q", "A", "R", "B")
+    rows = [{"prompt": messages[:3], "completion": messages[3:]}, {"messages": [first, second | {"weight": 0}, *rest]}]
+    examples = load_data([write("a.jsonl", rows)], BYTES, 256)
+    shown = "User:\nQ\n\nAssistant:\nA<|endoftext|>User:\nR\n\nAssistant:\n[[B<|endoftext|>]]"
+    assert [examples.preview(BYTES, at) for at in range(examples.rows)] == [shown] * 2
+
+
+@pytest.mark.parametrize("template", [None, CHATML])
+def test_a_plain_marker_is_text_but_the_end_that_is_added_is_the_token(write, template):
+    text, tokenizer = "a<|endoftext|>", BYTES.with_template(template)
+    chats, texts = write("a.jsonl", [{"messages": chat(*[text] * 4)}]), write("b.jsonl", [{"text": text}] * 2)
+    for plain, spelt in (False, [97]), (True, list(text.encode())):
+        ids, supervised = load_data([chats], tokenizer.with_plain_end(plain), 256).read(0)
+        assert ids[supervised].tolist() == [*spelt, END] * 2
+        corpus = load_data([texts], tokenizer.with_plain_end(plain), 256)
+        assert corpus.read(0, len(corpus)).tolist() == [*spelt, END, *spelt]
+    assert bytes(ids[ids != END].tolist()).count(text.encode()) == 4
+
+
 def test_rows_of_text_are_one_corpus_or_isolated_pieces(write):
     path = write("a.jsonl", [{"text": text} for text in ("ab<|endoftext|>", "", "cdefghi", "j")])
     corpus = load_data([path], BYTES, 3)
@@ -213,6 +233,7 @@ def test_what_cannot_make_examples_is_explained(write):
         ([text], BYTES, Fields("body"), "has no rows"),
         ([rows], BYTES.with_template("{{ messages | length }}"), Fields(), "line 1: .*answer after its prompt"),
         ([write("c.jsonl", [{"messages": chat(*"ab" * 501)}])], BYTES, Fields(), "limit is 1,000"),
+        ([write("d.jsonl", [{"messages": [{"role": "assistant", "tool_calls": [{}]}]}])], BYTES, Fields(), "tool call"),
     ]:
         with pytest.raises(UserError, match=cause):
             load_data(files, tokenizer, 64, fields)

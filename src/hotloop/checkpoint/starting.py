@@ -44,6 +44,7 @@ def _pair(source: Source, config: ModelConfig, named: Tokenizer | None) -> tuple
                 "Train on text, without --tokenizer."
             )
         tokenizer = larger.with_template(named.chat_template or own.chat_template)
+        tokenizer = tokenizer.with_plain_end(named.plain_end or own.plain_end)
     else:
         tokenizer = own or named or source.assumed_tokenizer(config)
     learnt = min((own or tokenizer).size, rows)

@@ -42,17 +42,26 @@ def compiled(template: str) -> Template:
 
 
 def render(tokenizer: Tokenizer, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
-    """As transformers' `apply_chat_template`. The tokenizer must have a template."""
+    """As transformers' `apply_chat_template`, for `tokenizer` to encode. It must have a template."""
     assert tokenizer.chat_template
     template = compiled(tokenizer.chat_template)
+    if tokenizer.plain_end:
+        messages = [{**message, "content": _swapped(tokenizer, message["content"])} for message in messages]
     names = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
     try:
-        return template.render(tokenizer.special_tokens | names)
+        text = template.render(tokenizer.special_tokens | names)
     except Exception as error:  # a template is a program, and can fail in any way
         raise UserError(f"The model's chat template does not take these messages: {error}") from error
+    return _swapped(tokenizer, text) if tokenizer.plain_end else text
+
+
+def _swapped(tokenizer: Tokenizer, text: str) -> str:
+    """Done to the messages and again to the result, this makes tokens of the template's own markers only."""
+    name, marker = tokenizer.end_name, tokenizer.marker
+    return name.join(part.replace(name, marker) for part in text.split(marker))
 
 
 def turn_ends(tokenizer: Tokenizer) -> list[str]:
     """The texts that end an answer, apart from end-of-text, which ends any text."""
     end = tokenizer.special_tokens.get("eos_token")
-    return [end] if end and tokenizer.encode(end) != [tokenizer.end_of_text] else []
+    return [end] if end and end != tokenizer.end_name else []

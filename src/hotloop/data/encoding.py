@@ -74,6 +74,6 @@ def _batches(items: Iterable[tuple[Note, Sequence[str]]]) -> Iterator[tuple[list
 
 def report(markers: int, unknown: int) -> None:
     if markers:
-        log.info(f"End-of-text markers in the text, each read as the end-of-text token: {markers:,}.")
+        log.info(f"End-of-text markers in the text, each read as the token: {markers:,}. See --plain-end-of-text.")
     if unknown:
         log.warning(f"The tokenizer's unknown token stands for {unknown:,} parts of the text. bpe:N covers any text.")

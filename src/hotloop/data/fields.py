@@ -12,6 +12,7 @@ from hotloop.data.sources import BLOCK_CHARACTERS, is_row_file, is_token_file, r
 from hotloop.errors import UserError
 
 Messages = list[tuple[str, str]]  # role and content
+SHOWN = "shown"  # the role of an assistant's turn that is read, but not learnt
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question")
@@ -127,7 +128,8 @@ def _turns(cells: dict[str, Any], names: Sequence[str], role: str) -> Messages:
     """One turn of the fields' texts, or the messages that the first field lists."""
     first = cells[names[0]]
     if isinstance(first, list):
-        return _messages(first, names[0])
+        listed = _messages(first, names[0])
+        return [(SHOWN if (role, own) == ("user", "assistant") else own, text) for own, text in listed]
     text = first if isinstance(first, str) else _text(first, names[0])
     for name in names[1:]:
         if cells[name] and text.strip() and (detail := _text(cells[name], name)).strip():  # alone, it is no prompt
@@ -142,10 +144,15 @@ def _messages(value: Any, name: str) -> Messages:
         pairs = [(x["role"], x.get("content")) if "role" in x else (x["from"], x["value"]) for x in turns]
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
         raise UserError(f"'{name}' must be a list of objects with 'role' and 'content'. Mend or remove it.") from error
-    for role, _ in pairs:
-        if str(role).lower() not in _ROLES:
-            raise UserError(f"the role {role!r} is not known. Use system, user or assistant.")
-    return [(_ROLES[role.lower()], _text(content, "content")) for role, content in pairs]
+    messages = []
+    for turn, (given, content) in zip(turns, pairs, strict=True):
+        if not (role := _ROLES.get(str(given).lower())):
+            raise UserError(f"the role {given!r} is not known. Use system, user or assistant.")
+        if turn.get("tool_calls") or turn.get("function_call"):
+            raise UserError("tool calls are not read. Write them into the message's content, or remove the row.")
+        shown = role == "assistant" and turn.get("weight") in (0, "0", "0.0")  # as in OpenAI's files
+        messages.append((SHOWN if shown else role, _text(content, "content")))
+    return messages
 
 
 def _text(value: Any, name: str) -> str:

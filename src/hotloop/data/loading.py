@@ -1,13 +1,4 @@
-"""From files to what a run trains on. The usual steps are:
-
-files, val_files = find_splits(patterns, val)                   # sources.py
-tokenizer = implied_tokenizer(files) or load_tokenizer(...)     # origins.py; chars and bpe:N use fields.read_texts
-data = load_data(files, tokenizer, context, Fields(...), isolate=fine_tuning)
-if isinstance(data, Examples):                                  # examples.py
-    show(data.counts, data.preview(tokenizer))
-    training, validation = data.hold_out(rows, seed)
-    tokenizer = tokenizer.with_template(data.template or tokenizer.chat_template)
-"""
+"""From files to what a run trains on."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -18,7 +9,7 @@ from hotloop.data.example_files import open_conversations, tokenize_conversation
 from hotloop.data.examples import Examples, from_conversations, from_documents
 from hotloop.data.fields import BY_NAME, Fields, holds_conversations
 from hotloop.data.origins import check_tokenizer, prepared_record
-from hotloop.data.prompts import end_marker
+from hotloop.data.prompts import end_of_text
 from hotloop.data.sources import file_format, is_row_file
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
@@ -37,8 +28,8 @@ def load_data(
             raise UserError("Parts of the data were prepared with different chat templates. Prepare them together.")
         return from_conversations(parts, context)
     if isolate and holds_rows(files):
-        (end_of_text,) = tokenizer.encode(end_marker(tokenizer))
-        return from_documents(load_corpus(files, tokenizer, fields), end_of_text, context)
+        end = end_of_text(tokenizer)
+        return from_documents(load_corpus(files, tokenizer, fields), end, context)
     return load_corpus(files, tokenizer, fields)
 
 

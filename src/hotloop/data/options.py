@@ -1,4 +1,4 @@
-"""The options that name the fields of rows, and those of `hotloop prepare`."""
+"""The options that say how data is read, and those of `hotloop prepare`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,13 @@ class FieldOptions(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Preparing(FieldOptions):
+class MarkerOptions(Checked):
+    plain_end_of_text: bool | None = option(
+        "data", bool, "read <|endoftext|> in data and prompts as text, not as the token; default: as the model does"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preparing(MarkerOptions, FieldOptions):
     tokenizer: str | None = option("data", str, "a Hugging Face name, a path, bytes, chars or bpe:N; default: gpt2")
     val: Any = option("data", list, "validation data; default: the files of DATA that are named val")

@@ -40,6 +40,9 @@ def check_tokenizer(files: Sequence[Path], tokenizer: Tokenizer) -> None:
                 f"The tokens in {folder} were made with another tokenizer ({own.size:,} ids) than the one in use "
                 f"({tokenizer.size:,} ids). Give the text itself, or prepare it with this tokenizer."
             )
+        if own.plain_end != tokenizer.plain_end and own.end_of_text is not None:
+            flag = f"--{'' if own.plain_end else 'no-'}plain-end-of-text"
+            raise UserError(f"{folder} was prepared with {flag}. Give that option here too, or prepare it again.")
 
 
 def prepared_record(folder: Path) -> dict[str, Any]:

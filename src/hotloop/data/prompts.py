@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 
 from hotloop.data.chat_template import render, turn_ends
-from hotloop.data.fields import Messages
+from hotloop.data.fields import SHOWN, Messages
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 
@@ -22,21 +22,22 @@ _HOLE = "\0"
 Chain = list[str]  # a prompt, its answer, what is added to make the next prompt, its answer...
 
 
-def end_marker(tokenizer: Tokenizer) -> str:
+def end_of_text(tokenizer: Tokenizer) -> int:
     if tokenizer.end_of_text is None:
         raise UserError(
             "Examples need an end-of-text token to end with, and this tokenizer has none. "
-            "Use plain text files, or a tokenizer that has one: gpt2, bytes or bpe:N."
+            "Give it one with --add-token '<|endoftext|>', or use plain text files."
         )
-    return tokenizer.decode([tokenizer.end_of_text])
+    return tokenizer.end_of_text
 
 
 class Prompter:
     """By the tokenizer's chat template, or by hotloop's if it has none."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.marker = end_marker(tokenizer)
-        ours = _TEMPLATE.replace("END", json.dumps(self.marker))
+        end_of_text(tokenizer)
+        self.marker = tokenizer.marker
+        ours = _TEMPLATE.replace("END", json.dumps(tokenizer.end_name))
         self.template = tokenizer.chat_template or ours
         self._is_ours = self.template.strip() == ours.strip()
         self._tokenizer = tokenizer.with_template(self.template)
@@ -52,7 +53,7 @@ class Prompter:
             answered -= 1
         roles, texts = [], []
         for role, content in messages[:answered]:
-            text = content.removesuffix(self.marker) if role == "assistant" else content
+            text = content.removesuffix(self.marker) if role in ("assistant", SHOWN) else content
             if not text.strip() and role != "system":
                 return []
             roles.append(role)
@@ -69,7 +70,7 @@ class Prompter:
         return ["".join(f"{{{x}}}" if at % 2 else x for at, x in enumerate(parts)) for parts in escaped]
 
     def _render(self, turns: Messages) -> list[Chain]:
-        messages = [{"role": role, "content": text} for role, text in turns]
+        messages = [{"role": "assistant" if role == SHOWN else role, "content": text} for role, text in turns]
         chains: list[Chain] = []
         history = ""
         for at in (at for at, (role, _) in enumerate(turns) if role == "assistant"):

@@ -49,7 +49,6 @@ def _pieces(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iter
     def long(text: Iterator[str]) -> Iterator[tuple[int, tuple[str]]]:
         return ((piece.repeated if at else _STARTS, (piece.text,)) for at, piece in enumerate(cut(text, tokenizer)))
 
-    marker = "" if tokenizer.end_of_text is None else tokenizer.decode([tokenizer.end_of_text])
     for file in files:
         if not is_row_file(file):
             yield from long(read_blocks(file))
@@ -58,7 +57,7 @@ def _pieces(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iter
         for row, contents in read_contents([file], fields):
             if not isinstance(contents, str):
                 raise row.error("this row is an example, but the first is plain text. Give each kind its own run.")
-            text = contents.removesuffix(marker)
+            text = contents.removesuffix(tokenizer.marker)
             if not text or text.isspace():
                 empty += 1
             elif len(text) <= BLOCK_CHARACTERS:

@@ -32,6 +32,7 @@ log = logging.getLogger("hotloop")
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
 _CHOICES = "Give --tokenizer the path of a tokenizer.json, or bytes, chars or bpe:N, which need no download."
 _LARGEST_BPE = 1_000_000
+_STAND_IN = "<|hotloop-end-of-text-5f0c9e|>"
 
 
 class UnknownCharacterError(UserError):
@@ -46,7 +47,8 @@ class UnknownCharacterError(UserError):
 class Tokenizer:
     """Text to ids and back. It never adds, pads or truncates.
 
-    An end-of-text marker written in the text is the end-of-text token, as it is in transformers.
+    An end-of-text marker written in the text is the end-of-text token, as it is in transformers, unless `plain_end` is
+    set. Either way, `marker` is the text that encodes to that token, and `end_name` the text that it decodes to.
     """
 
     def __init__(
@@ -60,25 +62,38 @@ class Tokenizer:
         if model.get("dropout"):
             model["dropout"] = None
         self.definition = json.dumps(fields, ensure_ascii=False)
-        self._backend = tokenizers.Tokenizer.from_str(self.definition)
-        if isinstance(self._backend.model, tokenizers.models.BPE) and model.get("unk_token") is None:
-            self._backend.model.unk_token = NO_UNKNOWN_TOKEN
+        self._backend = self._encoder = _backend(self.definition)
 
         ids: dict[str, int] = self._backend.get_vocab()
         added = {token["content"] for token in fields.get("added_tokens", [])}
-        ends = (*_END_OF_TEXT_NAMES, (special_tokens or {}).get("eos_token"))
+        ends = (*_END_OF_TEXT_NAMES, (special_tokens or {}).get("eos_token"), "[SEP]")
         end = next((name for name in ends if name in added), None)
         self.special_tokens = ({"bos_token": end, "eos_token": end} if end else {}) | dict(special_tokens or {})
         self.chat_template = chat_template
         self.size: int = max(ids.values()) + 1
         self.end_of_text: int | None = ids[end] if end else None
+        self.end_name = self.marker = end or ""
         self.added: set[int] = set(self._backend.get_added_tokens_decoder())
         self.unknown: int | None = ids.get(model.get("unk_token"), model.get("unk_id"))
         self.joins_characters: bool = model.get("merges") != []
 
-    @cached_property
+    @property
+    def plain_end(self) -> bool:
+        return self.marker != self.end_name
+
+    @property
     def digest(self) -> str:
-        return hashlib.sha256(self.definition.encode()).hexdigest()
+        return hashlib.sha256((self.marker + self.definition).encode()).hexdigest()
+
+    def with_plain_end(self, plain: bool | None) -> Self:
+        """None changes nothing. The encoder knows the token by another name, and so spells its own name in pieces."""
+        if plain in (None, self.plain_end) or self.end_of_text is None:
+            return self
+        other = copy.copy(self)
+        other.marker = _STAND_IN if plain else self.end_name
+        names = (json.dumps(name, ensure_ascii=False) for name in (self.end_name, other.marker))
+        other._encoder = _backend(self.definition.replace(next(names), next(names)))
+        return other
 
     def with_template(self, chat_template: str | None) -> Self:
         other = copy.copy(self)
@@ -91,7 +106,7 @@ class Tokenizer:
             return self
         backend = tokenizers.Tokenizer.from_str(self.definition)
         backend.add_tokens(list(tokens))
-        return Tokenizer(backend.to_str(), self.special_tokens, self.chat_template)
+        return Tokenizer(backend.to_str(), self.special_tokens, self.chat_template).with_plain_end(self.plain_end)
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
@@ -102,7 +117,7 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encodes on all cores. A character that the tokenizer has no id for is an UnknownCharacterError."""
         try:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [encoding.ids for encoding in self._encoder.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # tokenizers raises no narrower class
             for character in dict.fromkeys("".join(texts)):
                 if not self._knows(character):
@@ -142,15 +157,24 @@ class Tokenizer:
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         }
+        if self.plain_end:  # transformers' own switch would also split the tokens that a template writes
+            config |= {"plain_end_of_text": True, "split_special_tokens": not self.chat_template}
         files = {"tokenizer.json": self.definition, "tokenizer_config.json": json.dumps(config, indent=2) + "\n"}
         return files | ({"chat_template.jinja": self.chat_template} if self.chat_template else {})
 
     def _knows(self, character: str) -> bool:
         try:
-            self._backend.encode(character)
+            self._encoder.encode(character)
         except Exception:
             return False
         return True
+
+
+def _backend(definition: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(definition)
+    if isinstance(backend.model, tokenizers.models.BPE) and backend.model.unk_token is None:
+        backend.model.unk_token = NO_UNKNOWN_TOKEN
+    return backend
 
 
 def load_tokenizer(spec: str, files: Sequence[Path], fields: Fields = BY_NAME) -> Tokenizer:
@@ -223,7 +247,7 @@ def _configured(definition: str, config: dict[str, Any]) -> Tokenizer:
     for token, fields in listed.items():
         if ids[fields["content"]] != token:
             raise ValueError(f"the added token {fields['content']!r} does not get its id, {token}")
-    return tokenizer
+    return tokenizer.with_plain_end(bool(config.get("plain_end_of_text") or config.get("split_special_tokens")))
 
 
 def _read(path: Path) -> Tokenizer:

@@ -52,7 +52,8 @@ class Model:
         self._context = Context(options.device, checked=not options.graph)
         dtype = choose_precision(self._context.facts, options.precision)
         stored = source.config()
-        self.tokenizer, tensors = source.tokenizer(stored, options.tokenizer), source.tensors(stored)
+        self.tokenizer = source.tokenizer(stored, options.tokenizer).with_plain_end(options.plain_end_of_text)
+        tensors = source.tensors(stored)
         exact = options.gelu == "exact" if options.gelu else stored.exact_gelu
         self.config = config = replace(stored, exact_gelu=exact, bias=True)  # as every export has them, if only zeros
         tensors |= {name: torch.zeros(shape) for name, shape in parameter_shapes(config).items() if name not in tensors}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hotloop.data.options import FieldOptions
+from hotloop.data.options import FieldOptions, MarkerOptions
 from hotloop.errors import UserError
 from hotloop.options import Checked, DeviceOptions, count, option
 
@@ -11,7 +11,7 @@ MOST_STOPS, LONGEST_STOP = 16, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Loading(DeviceOptions):
+class Loading(MarkerOptions, DeviceOptions):
     tokenizer: str | None = option("model", str, "a Hugging Face name or a path; default: the model's own")
     gelu: str | None = option("model", str, "default: the model's; exact for nanoGPT", choices=("tanh", "exact"))
     weight_bits: int | None = option("model", int, "8 rounds the blocks' matrices, to generate faster", choices=(8,))

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hotloop.data.options import FieldOptions
+from hotloop.data.options import FieldOptions, MarkerOptions
 from hotloop.errors import UserError
 from hotloop.options import DeviceOptions, count, option
 
@@ -19,7 +19,7 @@ SIZES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(FieldOptions, DeviceOptions):
+class Options(MarkerOptions, FieldOptions, DeviceOptions):
     """None leaves a choice to hotloop, which prints what it chose."""
 
     from_: Any = option("model", str, "fine-tune this model; default: train a new one", metavar="MODEL")

@@ -76,6 +76,7 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
     files, val_files = find_splits(paths, options.val)
     begin = _new_model if options.from_ is None else _stored_model
     model, tokenizer, weights = begin(files, val_files, options)
+    tokenizer = tokenizer.with_plain_end(options.plain_end_of_text)
     if options.gelu:
         model = replace(model, exact_gelu=options.gelu == "exact")
     if options.dropout is not None:
@@ -83,8 +84,9 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
 
     tuning = weights is not None
     training, validation = load_data(files, tokenizer, model.context, options.fields, isolate=tuning), None
-    if isinstance(training, Examples):
-        tokenizer = tokenizer.with_template(training.template or tokenizer.chat_template)
+    template = training.template if isinstance(training, Examples) else None
+    if template or not tuning:  # a new model must not be prompted in a format that it has never seen
+        tokenizer = tokenizer.with_template(template)
     if val_files:
         validation = _load_validation(val_files, tokenizer, model.context, options)
     elif options.val is None:
@@ -135,7 +137,10 @@ def _stored_model(
                 f"{'' if model.bias else 'no '}biases. Leave out --{'no-' * (value is True)}{name}, or --from."
             )
     tokenizer = _asked_tokenizer(files, val_files, options)
-    return load_start(source, tokenizer, options.added_tokens, options.context)
+    start = load_start(source, tokenizer, options.added_tokens, options.context)
+    if options.context and options.context < model.context:
+        log.warning(f"--context: the new model will read at most {options.context:,} tokens, not {model.context:,}.")
+    return start
 
 
 def _load_validation(files: list[Path], tokenizer: Tokenizer, context: int, options: Options) -> Corpus | Examples:
