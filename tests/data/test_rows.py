@@ -36,6 +36,8 @@ SAME = {
     "lines.json": LINES,
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "field.json.gz": gzip.compress(json.dumps({"version": 1, "tags": ["a"], "data": ROWS}).encode()),
+    "array.jsonl": json.dumps(ROWS).encode(),
+    "pandas.json": json.dumps({name: dict(enumerate(row[name] for row in ROWS)) for name in ROWS[0]}).encode(),
     "a.csv": CLEAN.encode(),
     "a.csv.zst": zstd.compress(CLEAN.encode()),
     "sheet.csv": SPREADSHEET.encode(),
@@ -66,6 +68,11 @@ def test_parquet_with_nested_and_other_columns(tmp_path):
     turns = "[{role: 'user', content: 'Q' || range}, {role: 'assistant', content: 'é'}]"
     duckdb.sql(f"SELECT {turns} AS Messages, now() AS made FROM range(3)").write_parquet(str(tmp_path / "a.parquet"))
     assert contents(tmp_path / "a.parquet") == [pair(f"Q{at}", "é") for at in range(3)]
+
+
+def test_parquet_text_that_is_stored_as_bytes(tmp_path):
+    duckdb.sql(r"SELECT encode('é') AS text, '\xFF'::BLOB AS image").write_parquet(str(tmp_path / "a.parquet"))
+    assert contents(tmp_path / "a.parquet") == ["é"]
 
 
 def test_one_column_is_never_split(write):

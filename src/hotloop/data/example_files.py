@@ -65,7 +65,7 @@ def open_conversations(path: Path, vocabulary_size: int) -> Conversations:
 
 def _file_bytes(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields, prompter: Prompter) -> Iterator[bytes]:
     dtype = np.dtype(id_type(tokenizer.size))
-    turns = array("I")
+    turns: list[NDArray[np.uint32]] = []
     total = blank = markers = unknown = 0
 
     def chains() -> Iterator[tuple[Chain, Chain]]:
@@ -85,19 +85,30 @@ def _file_bytes(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields, pro
                 yield chain, chain if len(chain) == 2 else [*chain, "".join(chain[:-1])]
 
     for batch, encoded in encode_all(chains(), tokenizer, files, fields):
-        joined, texts = array("I"), iter(encoded)
-        for chain in batch:
-            parts = list(islice(texts, len(chain)))
-            # A token may span a join in the history. Each answer then gets the prompt that generating would see.
-            apart = len(chain) > 2 and next(texts) != [token for part in parts[:-1] for token in part]
-            for at in range(0, len(chain), 2):
-                prompt, answer = tokenizer.encode("".join(chain[: at + 1])) if apart else parts[at], parts[at + 1]
-                joined.fromlist(prompt + answer)
-                turns.fromlist([len(prompt), len(answer), apart or not at])
+        only_pairs = len(encoded) == 2 * len(batch)
+        parts, firsts = (encoded, [True] * len(batch)) if only_pairs else _parts(batch, encoded, tokenizer)
+        lengths = np.fromiter(map(len, parts), np.uint32, len(parts))
+        turns.append(np.column_stack([lengths.reshape(-1, 2), firsts]).astype("<u4"))
+        joined = array("I")
+        for part in parts:
+            joined.fromlist(part)
         ids = np.asarray(joined, dtype)
         total, unknown = total + len(ids), unknown + count(ids, tokenizer.unknown)
         yield ids.tobytes()
     template = prompter.template.encode()
-    yield np.asarray(turns, "<u4").tobytes()
-    yield template + _FOOTER.pack(dtype.itemsize, total, len(turns) // 3, len(template), blank, _MAGIC)
+    yield from (each.tobytes() for each in turns)
+    yield template + _FOOTER.pack(dtype.itemsize, total, sum(map(len, turns)), len(template), blank, _MAGIC)
     report(markers, unknown)
+
+
+def _parts(chains: list[Chain], encoded: list[list[int]], tokenizer: Tokenizer) -> tuple[list[list[int]], list[bool]]:
+    """The ids of prompts and answers in turn, and for each answer whether it is the first of an example."""
+    parts, firsts, texts = [], [], iter(encoded)
+    for chain in chains:
+        own = list(islice(texts, len(chain)))
+        # A token may span a join in the history. Each answer then gets the prompt that generating would see.
+        apart = len(chain) > 2 and next(texts) != [token for part in own[:-1] for token in part]
+        for at in range(0, len(chain), 2):
+            parts += tokenizer.encode("".join(chain[: at + 1])) if apart else own[at], own[at + 1]
+            firsts.append(apart or not at)
+    return parts, firsts

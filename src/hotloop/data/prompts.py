@@ -43,9 +43,15 @@ class Prompter:
         self._tokenizer = tokenizer.with_template(self.template)
         self._ends = [self.marker, *turn_ends(tokenizer)]
         self._outline = lru_cache(256)(self._find_outline)
+        self._pair = self._outline(("user", "assistant")) if self._is_ours else None
 
     def chains(self, messages: Messages) -> list[Chain]:
         """One chain, unless the template rewrites earlier turns. None if there is no answer, or a turn is blank."""
+        if self._pair and len(messages) == 2:  # a short cut for the usual row
+            (asker, prompt), (answerer, answer) = messages
+            answer = answer.removesuffix(self.marker)
+            if asker == "user" and answerer == "assistant" and prompt.strip() and answer.strip():
+                return [[self._pair[0].format(prompt), answer + self.marker]]
         if len(messages) > MOST_MESSAGES:
             raise UserError(f"it has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}. Split it.")
         answered = len(messages)

@@ -73,11 +73,17 @@ def read_rows(files: Sequence[Path], names: Collection[str]) -> Iterator[Row]:
     """
     for file in files:
         read = {".csv": _table, ".tsv": _table, ".json": _json, ".parquet": _parquet}.get(file_format(file), _lines)
+        if read is _lines and _starts_array(file):
+            read = _json
         row = None
         for row in read(file, names):
             yield row
         if row is None:
             raise UserError(f"{file} has no rows. Add some, or leave it out.")
+
+
+def _starts_array(file: Path) -> bool:
+    return next(read_blocks(file), "").lstrip().startswith("[")
 
 
 @cache
@@ -139,7 +145,10 @@ def _by_number(file: Path, number: int) -> str:
 
 
 def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
-    texts = _query(file, "SELECT to_json(hotloop_row) FROM read_parquet({}) hotloop_row")
+    # Some writers store text as bytes, which to_json would escape.
+    cell = "if(typeof(COLUMNS(*)) = 'BLOB', to_json(try(decode(try_cast(COLUMNS(*) AS BLOB)))), to_json(COLUMNS(*)))"
+    table = rf"SELECT {cell} AS '\0' FROM read_parquet({{}})"
+    texts = _query(file, f"SELECT to_json(hotloop_row) FROM ({table}) hotloop_row")
     try:
         yield from _as_rows(map(_decoded, texts), partial(_by_number, file))
     except _UnreadableError as error:
@@ -162,6 +171,9 @@ def _lines(file: Path, _: Collection[str]) -> Iterator[Row]:
 
 def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
     def unwrapped(value: Any) -> Any:
+        if isinstance(value, dict) and value and all(isinstance(x, dict) for x in value.values()):  # as pandas writes
+            keys = dict.fromkeys(key for column in value.values() for key in column)
+            return ({name: column.get(key) for name, column in value.items()} for key in keys)
         if not isinstance(value, dict) or any(field_name(name) in names for name in value):
             return [value]
         lists = [name for name, x in value.items() if isinstance(x, list) and x and isinstance(x[0], dict)]
@@ -169,7 +181,7 @@ def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
             raise UserError(f"{file} has rows under {' and '.join(lists[:5])}. Save each list as a file of its own.")
         return value[lists[0]] if lists else [value]
 
-    largest = LARGEST_ROW if next(read_blocks(file), "").lstrip().startswith("[") else LARGEST_WRAPPER
+    largest = LARGEST_ROW if _starts_array(file) else LARGEST_WRAPPER
     rows = (row for value in _objects(file, format="auto", maximum_object_size=largest) for row in unwrapped(value))
     try:
         yield from _as_rows(rows, partial(_by_number, file))
