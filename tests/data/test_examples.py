@@ -223,6 +223,12 @@ def test_ids_beyond_16_bits(write):
     assert ids[supervised].tolist() == [70_000, tokenizer.end_of_text]
 
 
+@pytest.mark.parametrize("end", ["[SEP]", "<|endoftext|>"])
+def test_a_tokenizer_without_end_of_text_can_be_given_one(write, end):
+    tokenizer = load_tokenizer("chars", [write("a.txt", b"User:\nAssistant")]).with_tokens([end])
+    assert load_data([write("a.jsonl", pairs(("s", "a")))], tokenizer, 64).preview(tokenizer).endswith(f"[[a{end}]]")
+
+
 def test_what_cannot_make_examples_is_explained(write):
     rows, text = write("a.jsonl", pairs(("q", "a"))), write("README.md", b"qa")
     mixed = write("b.jsonl", [*pairs(("q", "a")), {"text": "t"}])

@@ -104,6 +104,7 @@ def test_a_pickle_is_never_run(write, tmp_path):
         (["fineweb_train_000001.bin"], ["fineweb_val_000000.bin"]),
         (["train-00000-of-00001.parquet"], ["Validation-00000-of-00001.parquet"]),
         (["d/train/a.txt"], ["d/valid/a.txt"]),
+        (["train.csv", "device.csv"], ["dev.csv", "eval.csv"]),
         (["val.bin"], []),
         (["train.py", "val.py"], []),
         (["essay.txt", "val-d-isere.txt"], []),
@@ -115,11 +116,12 @@ def test_validation_files_are_told_by_name(training, validation):
     assert split_validation(validation + training) == (training, validation)
 
 
-def test_the_val_option_replaces_the_named_files_but_they_are_not_trained_on(write, tmp_path):
+def test_the_val_option_replaces_the_named_files_but_they_are_not_trained_on(write, tmp_path, caplog):
     train, val, other, _ = (write(name, b"text") for name in ("train.txt", "val.txt", "z.txt", "test.txt"))
     assert find_splits(tmp_path, None) == ([train, other], [val])
     assert find_splits(tmp_path, other) == ([train], [other])
     assert find_splits(tmp_path, "none") == ([train, other], [])
+    assert find_splits(train, train) == ([train], [train]) and "--val names the training data" in caplog.text
 
 
 def damaged(path, altered):

@@ -206,8 +206,9 @@ def test_of_examples_only_the_answers_are_scored(model, forward, tmp_path):
     assert model.evaluate(path, limit=1)["tokens"] == 5
 
 
-def test_of_a_folder_with_both_splits_the_validation_files_are_scored(model, tmp_path):
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_of_a_folder_with_two_splits_the_held_out_files_are_scored(model, tmp_path, split):
     (tmp_path / "train.txt").write_text("trained on")
-    (tmp_path / "val.txt").write_text("held")
+    (tmp_path / f"{split}.txt").write_text("held")
     figures = model.evaluate(tmp_path)
-    assert figures["tokens"] == 3 and figures["protocol"].startswith("the validation files only")
+    assert figures["tokens"] == 3 and figures["protocol"].startswith(f"the {split} files only")

@@ -103,7 +103,8 @@ def _file_bytes(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields, pro
 
 def _parts(chains: list[Chain], encoded: list[list[int]], tokenizer: Tokenizer) -> tuple[list[list[int]], list[bool]]:
     """The ids of prompts and answers in turn, and for each answer whether it is the first of an example."""
-    parts, firsts, texts = [], [], iter(encoded)
+    parts: list[list[int]] = []
+    firsts, texts = [], iter(encoded)
     for chain in chains:
         own = list(islice(texts, len(chain)))
         # A token may span a join in the history. Each answer then gets the prompt that generating would see.

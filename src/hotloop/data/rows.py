@@ -83,7 +83,7 @@ def read_rows(files: Sequence[Path], names: Collection[str]) -> Iterator[Row]:
 
 
 def _starts_array(file: Path) -> bool:
-    return next(read_blocks(file), "").lstrip().startswith("[")
+    return bool(re.match(r"\s*\[\s*\{", next(read_blocks(file), "")))
 
 
 @cache

@@ -33,8 +33,8 @@ _REFUSED = {
     (".bz2", ".xz", ".lz4", ".zip", ".7z", ".tar", ".tgz", ".npz"): "only .gz and .zst are read as they are. Unpack it",
     (".pkl", ".pickle"): "pickles are not read. Save the data as text or JSON Lines",
 }
-_TRAINING, _VALIDATION, _TEST = (
-    re.compile(f"(?<![a-z])({words})(?![a-z])") for words in ("train|training", "val|valid|validation", "test")
+_TRAINING, _VALIDATION, TEST = (
+    re.compile(f"(?<![a-z])({words})(?![a-z])") for words in ("train|training", "val|valid|validation|dev|eval", "test")
 )
 
 
@@ -60,7 +60,7 @@ def is_row_file(path: Path) -> bool:
 
 
 def split_validation(files: Sequence[Path], words: re.Pattern[str] = _VALIDATION) -> tuple[list[Path], list[Path]]:
-    """The training files, and those whose name (or else whose folder's) has the word val, valid or validation.
+    """The training files, and those whose name (or else whose folder's) has one of `words`.
 
     Names count only where another file is called train in the same way: "val-d-isere.txt" among essays is an essay.
     """
@@ -79,12 +79,14 @@ def find_splits(data: Paths, val: Paths | None) -> tuple[list[Path], list[Path]]
     A file that is named as validation or test data is not trained on, whatever `val` is.
     """
     files, named = split_validation(find_files(as_list(data)))
-    files, tests = split_validation(files, _TEST)
+    files, tests = split_validation(files, TEST)
     chosen = named if val is None else [] if as_list(val) == ["none"] else find_files(as_list(val))
     held = {file.resolve() for file in chosen}
     if unused := [file for file in named + tests if file.resolve() not in held]:
         log.info(f"Left out, being named as validation or test data: {unused[0]} ({len(unused):,} in all).")
-    return [file for file in files if file.resolve() not in held] or files, chosen
+    if not (training := [file for file in files if file.resolve() not in held]):
+        log.warning("--val names the training data, so the validation loss will not show overfitting.")
+    return training or files, chosen
 
 
 def find_files(patterns: Sequence[str | Path]) -> list[Path]:

@@ -14,7 +14,7 @@ from hotloop.data.corpus import Corpus
 from hotloop.data.examples import Examples
 from hotloop.data.loading import load_data
 from hotloop.data.rows import read_rows
-from hotloop.data.sources import find_files, split_validation
+from hotloop.data.sources import TEST, find_files, split_validation
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 from hotloop.inference.options import Evaluation
@@ -51,8 +51,9 @@ def _exp(loss: float) -> float:
 
 
 def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
-    files, held_out = split_validation(data)
-    loaded = load_data(held_out or files, tokenizer, context, options.fields)
+    held_out = split_validation(data)[1]
+    tests = split_validation(data, TEST)[1]
+    loaded = load_data(held_out or tests or data, tokenizer, context, options.fields)
     if isinstance(loaded, Examples):
         total, tokens, size, protocol = _answers(score, tokenizer, loaded, options)
     else:
@@ -62,7 +63,8 @@ def _perplexity(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence
         "perplexity": _exp(total / tokens),
         "bits_per_byte": total / math.log(2) / size if size else None,
         "tokens": tokens,
-        "protocol": ("the validation files only; " if held_out else "") + protocol,
+        "protocol": ("the validation files only; " if held_out else "the test files only; " if tests else "")
+        + protocol,
     }
 
 
