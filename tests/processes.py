@@ -13,6 +13,9 @@ PROCESSES.set_forkserver_preload(["hotloop.training.run"])
 
 def _train(environment, data, out, options):
     os.environ.update(environment)
+    options = dict(options)
+    options |= options.pop("by_rank", {}).get(int(environment.get("RANK", 0)), {})
+    options.pop("first", lambda: None)()
     try:
         hotloop.train(data, out=out, **options)
     except (hotloop.UserError, hotloop.DeviceError, KeyboardInterrupt) as error:

@@ -4,12 +4,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import hotloop
+from hotloop.training import joining
+from hotloop.training.step import Step
 from processes import exit_codes, start_ranks, steps_logged, wait_until
 from support import QUICK_RUN, as_flags, flat, read_metrics, relative_error, trace
 
@@ -75,6 +80,35 @@ def test_refusal_ends_every_rank(text_file, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     assert exit_codes(start_ranks(2, text_file, tmp_path, RUN)) == [1, 1]
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("difference", [{"precision": "bf16"}, {"patience": 1}], ids=str)
+def test_ranks_with_different_options_are_refused(text_file, tmp_path, difference):
+    assert exit_codes(start_ranks(2, text_file, tmp_path / "run", RUN | {"by_rank": {1: difference}})) == [1, 1]
+    assert not (tmp_path / "run").exists()
+
+
+def hang_in_validation():
+    """As a host does that waits for a graph whose collectives cannot finish."""
+    joining._SECONDS_TO_LEAVE, Step.evaluate = 0.1, lambda *_: time.sleep(1000)
+
+
+def test_rank_that_is_stuck_ends_when_another_dies(text_file, tmp_path):
+    ranks = start_ranks(2, text_file, tmp_path, RUN | {"first": hang_in_validation})
+    wait_until(lambda: steps_logged(tmp_path) == 3)
+    time.sleep(0.3)
+    ranks[1].kill()
+    assert exit_codes(ranks) == [1, -signal.SIGKILL]
+
+
+def test_ranks_agree_on_a_fresh_store_whatever_the_dead_left_in_it():
+    store = torch.distributed.HashStore()
+    for attempt in range(2):
+        with ThreadPoolExecutor(3) as threads:
+            parts = list(threads.map(lambda rank: joining._fresh_store(store, rank, 3), range(3)))
+        assert not parts[0].check(["address"])
+        parts[0].set("address", str(attempt))
+        assert [int(part.get("address")) for part in parts] == [attempt] * 3
 
 
 def torchrun(ranks, data, out, options):

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import hotloop
 from hotloop.training import checkpoints as checkpoint_files
@@ -125,6 +126,48 @@ def test_damaged_checkpoint_is_passed_over(train, out, caplog, name, damage):
     train(steps=4, save_every=2)
     assert "step-0000004 is damaged" in caplog.text
     assert (everything(out), checkpoints(out)) == (expected, [2, 4])
+
+
+@pytest.mark.parametrize("name", ["hotloop.json", "config.json", "model.safetensors", "metrics.jsonl"])
+@pytest.mark.parametrize("emptied", [False, True])
+def test_run_goes_on_without_any_one_file_beside_its_checkpoints(train, out, name, emptied):
+    train(steps=2)
+    (out / name).write_bytes(b"") if emptied else (out / name).unlink()
+    assert train(steps=4).steps == read_metrics(out)[-1]["step"] == 4
+    assert hotloop.load(out, device="cpu") and json.loads((out / "hotloop.json").read_text())["recipe"]
+
+
+def test_weights_that_another_program_saved_are_not_overwritten(train, out):
+    train(steps=1)
+    save_file({"mine": torch.ones(1)}, out / "model.safetensors")
+    with pytest.raises(hotloop.UserError, match="another program"):
+        train(steps=2)
+
+
+def test_run_is_not_shortened_to_before_its_best_weights(train, out):
+    train(steps=6, save_every=2)
+    shutil.rmtree(out / "checkpoints" / "step-0000006")
+    with pytest.raises(hotloop.UserError, match="weights of step 6"):
+        train(steps=5)
+
+
+def test_fine_tune_knows_its_base_by_the_weights_and_not_the_path(train, tmp_path):
+    base, other = (train(out=tmp_path / str(seed), steps=1, seed=seed).out for seed in (1, 2))
+    train(from_=base, steps=2)
+    assert train(from_=base.rename(tmp_path / "moved"), steps=3).steps == 3
+    with pytest.raises(hotloop.UserError, match="model of --from differs"):
+        train(from_=other, steps=4)
+
+
+def test_offload_needs_no_compiler_or_toolkit(text, out):
+    assert exit_codes([start(text, out, RUN | {"steps": 2, "offload": True}, PATH="", CUDA_HOME="/absent")]) == [0]
+
+
+def test_second_sigterm_does_not_cut_the_save_short(train, out, before_step):
+    before_step(2, lambda _: [signal.raise_signal(signal.SIGTERM) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        train()
+    assert checkpoints(out) == [2]
 
 
 def test_run_without_a_whole_checkpoint_is_not_overwritten(train, out):

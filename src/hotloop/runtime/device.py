@@ -1,10 +1,10 @@
 """Choosing a device, and the facts about it that launch grids and tiles are sized from."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from hotloop.errors import UserError
@@ -63,10 +63,10 @@ def find_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def available_memory(device: torch.device) -> int:
-    """In bytes: what PyTorch may still take on a GPU, and all that the host or its container has."""
+    """In bytes: what PyTorch may still take on a GPU, or what the host can spare, within its container's limit."""
     if device.type == "cpu":
         limits = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.exists()]
-        return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdigit, limits))])
+        return min([int(psutil.virtual_memory().available), *map(int, filter(str.isdigit, limits))])
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
     return int(allowed) - torch.cuda.memory_allocated(device)

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,13 @@ class Checkpoints:
         found = (path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
         return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
+    @cached_property
     def latest(self) -> Record | None:
-        """The record of the last whole one."""
+        """The record of the last whole one that was there before any was written."""
         for path in reversed(self.present()):
             try:
                 whole = (path / _SUMS).read_bytes() == _sums(path).encode()
-            except FileNotFoundError:
+            except OSError:
                 whole = False
             if whole:
                 self._whole = [path]

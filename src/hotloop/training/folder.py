@@ -1,6 +1,7 @@
 """The run folder: a Hugging Face model, its metrics, its checkpoints, and a record of how it was made."""
 
 import json
+import logging
 import math
 import os
 import shutil
@@ -8,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Self, TextIO
 
@@ -22,6 +23,8 @@ from hotloop.errors import UserError
 from hotloop.files import sync, write_text
 from hotloop.model.config import ModelConfig
 from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Record, check_format
+
+log = logging.getLogger("hotloop")
 
 SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
 _RECORD, _METRICS, _LOCK = "hotloop.json", "metrics.jsonl", ".lock"
@@ -62,26 +65,41 @@ class RunFolder:
     def inspect(self) -> Record | None:
         """The record of the run that is there, whose folder is then held. Refuses one that holds anything else."""
         nearest = next(place for place in (self.path, *self.path.parents) if os.path.lexists(place))
-        if nearest == self.path and not (self.path.is_dir() and (self.path / _RECORD).exists()):
+        used = self.path.is_dir() and bool((self.path / _RECORD).exists() or self.checkpoints.present())
+        if nearest == self.path and not used:
             self._check_empty()
         try:
             tempfile.TemporaryFile(dir=nearest).close()
         except OSError as error:
             raise UserError(f"Cannot write in {nearest}: {error.strerror}. Choose another --out.") from error
-        if not (self.path / _RECORD).exists():
+        if not used:
             return None
         self._hold()
-        try:
+        self._record, self.kept = self._read_record(), self._read_kept()
+        return {name: self._record[name] for name in ("identity", "checkpointed")}
+
+    def _read_record(self) -> Record:
+        with suppress(OSError, ValueError, TypeError, KeyError):
             record = check_format(json.loads((self.path / _RECORD).read_bytes()), self.path)
-            self._record = {name: record[name] for name in ("identity", "checkpointed")}
-        except (ValueError, TypeError, KeyError) as error:
-            raise UserError(f"{self.path / _RECORD} is damaged. Restore it, or choose another --out.") from error
-        try:  # the weights' file is the authority on itself: it may be newer than any record
+            if {"options", "contents"} <= set(record["identity"]) and "checkpointed" in record:
+                return record
+        if self.checkpoints.latest is None:
+            raise UserError(f"{self.path / _RECORD} is missing or damaged. Restore it, or choose another --out.")
+        return {"identity": self.checkpoints.latest["identity"], "checkpointed": True}
+
+    def _read_kept(self) -> Kept:
+        """The weights' file is the authority on itself: it may be newer than any record."""
+        try:
             with safe_open(self.path / WEIGHTS, "pt") as weights:
-                self.kept = Kept(*(json.loads(weights.metadata().get(name, "null")) for name in Kept._fields))
+                return Kept(*(json.loads((weights.metadata() or {})[name]) for name in Kept._fields))
+        except (KeyError, ValueError) as error:
+            raise UserError(
+                f"{self.path / WEIGHTS} was saved by another program. Move it away, or choose another --out."
+            ) from error
         except (FileNotFoundError, SafetensorError):
-            self.kept = Kept()
-        return self._record
+            if self._record.get("step"):
+                log.warning(f"{self.path / WEIGHTS} is missing or damaged. The weights from here on take its place.")
+            return Kept()
 
     def _check_empty(self) -> None:
         ours = (_LOCK, *_LEFT_BY_A_KILL)
@@ -110,7 +128,7 @@ class RunFolder:
                 f"{free / 2**30:,.1f} free. Make room, or choose an --out on another disk."
             )
 
-    def begin(self, record: Record, step: int) -> None:
+    def begin(self, record: Record, step: int, config: ModelConfig, tokenizer: Tokenizer) -> None:
         """Takes the folder for a run that goes on after `step`."""
         if not self._record:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -120,6 +138,7 @@ class RunFolder:
             for left in self.path.glob(pattern):
                 left.unlink()
         self._note({"checkpointed": False} | self._record | record | self.kept._asdict())
+        write_description(self.path, config, tokenizer)
         with (self.path / _METRICS).open("a+b") as file:
             file.seek(0)
             end = 0
@@ -150,12 +169,10 @@ class RunFolder:
         self.wait()
         self._unwritten = None
 
-    def keep(self, weights: Mapping[str, Tensor], kept: Kept, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    def keep(self, weights: Mapping[str, Tensor], kept: Kept) -> None:
         """They are written when that is due, before a checkpoint, or at the end."""
 
         def write() -> None:
-            if not (self.path / WEIGHTS).exists():
-                write_description(self.path, config, tokenizer)
             write_weights(self.path, weights, *kept)
             self._note(kept._asdict())
 

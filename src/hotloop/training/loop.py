@@ -29,7 +29,10 @@ _SECONDS_BETWEEN_SAMPLES = 60
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM only sets the event, so that the loop can stop between two steps."""
+    """SIGTERM and the first Ctrl-C only set the event, so that the loop can stop between two steps.
+
+    SIGTERM may well come twice: from a scheduler, and again from torchrun.
+    """
     asked = threading.Event()
     if threading.current_thread() is not threading.main_thread():
         yield asked
@@ -37,7 +40,8 @@ def _interrupts_deferred() -> Iterator[threading.Event]:
 
     def ask(number: int, _: object) -> None:
         asked.set()
-        signal.signal(number, before[number])
+        if number == signal.SIGINT:
+            signal.signal(number, before[number])
 
     before: dict[int, Any] = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -90,7 +94,9 @@ class Loop:
                 earlier, queued = queued, _Queued(batch.tokens, recipe.lr * factor, outcome)
                 if number == first:
                     outcome.read()
-                    self._group.by_first(lambda: self.folder.begin(about, standing.step))
+                    self._group.by_first(
+                        lambda: self.folder.begin(about, standing.step, recipe.model, self.data.tokenizer)
+                    )
                 if earlier:
                     self._record(earlier, validate=False)
                 stopping, saving = self._group.any(
@@ -101,12 +107,14 @@ class Loop:
                 if pause or not self.step.ops.context.on_gpu:  # no later step is queued, so the weights are this one's
                     self._record(queued, validate)
                     queued = None
+                if stopping:
+                    self.progress.note("Saving a checkpoint before stopping.")
                 if stopping or is_over(recipe, standing, self.options.patience):
                     break
                 if saving and not standing.skipped_in_a_row:
                     self._save()
             over, saved = is_over(recipe, standing, self.options.patience), self._save(last=True)
-            self.folder.wait()
+            self._group.by_first(self.folder.wait)  # torchrun ends all processes as soon as one ends
         if not over:
             what = "The same command resumes the run" if saved else "It has diverged, so nothing more was saved"
             self.progress.note(f"Stopped at step {standing.step:,}. {what}.", logging.WARNING)

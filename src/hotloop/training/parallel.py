@@ -6,28 +6,23 @@ updated everywhere. Tensors on a GPU travel by NCCL, inside the captured step; t
 """
 
 import json
-import logging
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.rendezvous import rendezvous
 
-from hotloop.errors import DeviceError, UserError
+from hotloop.errors import UserError
 from hotloop.model.layout import Buffer
-from hotloop.runtime.device import find_device
-
-log = logging.getLogger("hotloop")
 
 T = TypeVar("T")
 
-_JOINS = count()
+_DEALT_AT_ONCE = 1 << 22
 
 
 class Group:
@@ -48,7 +43,7 @@ class Group:
         return list(flags)
 
     def by_first(self, work: Callable[[], T]) -> T:
-        """Only rank 0 calls `work`. All get its result, which is plain data, or its UserError."""
+        """Only rank 0 calls `work`. All get its result, which is plain data, or its UserError or OSError."""
         return work()
 
     @contextmanager
@@ -86,7 +81,7 @@ class Group:
             values.copy_(whole[name])
 
 
-class _Distributed(Group):
+class Distributed(Group):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -115,9 +110,12 @@ class _Distributed(Group):
         try:
             answer = {} if self.rank else {"result": work()}
         except UserError as error:
-            answer = {"error": str(error)}
-        if "error" in (answer := self.from_all(answer)[0]):
-            raise UserError(answer["error"])
+            answer = {"user": str(error)}
+        except OSError as error:
+            answer = {"system": [error.errno, error.strerror or str(error), error.filename and str(error.filename)]}
+        answer = self.from_all(answer)[0]
+        if "result" not in answer:
+            raise UserError(answer["user"]) if "user" in answer else OSError(*answer["system"])
         result: T = answer["result"]
         return result
 
@@ -166,43 +164,12 @@ class _Distributed(Group):
     def deal(self, whole: Mapping[str, Tensor] | None, shard: Buffer) -> None:
         held = shard.named()
         for name in self.by_first(lambda: list(whole or ())):
-            passing = shard.common.new_empty(shard.layout.shapes[name])
-            if whole:
-                passing.copy_(whole[name])
-            dist.broadcast(passing, 0)
-            if name in held:
-                held[name].copy_(passing)
-
-
-@contextmanager
-def joined(device_name: str | None) -> Iterator[tuple[Group, torch.device]]:
-    """The group that `torchrun` describes in the environment, if it does, and this process's device."""
-    device = find_device(device_name)
-    if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
-        yield Group(), device
-        return
-    if device.type == "cuda":
-        if ":" in str(device_name) and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-            raise UserError(f"Each process needs a GPU of its own. Leave out --device {device_name}.")
-        device = device if ":" in str(device_name) else find_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
-        torch.cuda.set_device(device)
-    level, ours = log.level, not dist.is_initialized()
-    if ours:
-        store, rank, size = next(rendezvous("env://"))
-        # torchrun keeps its store when it restarts the processes, with the addresses of the dead ones in it.
-        attempt = f"hotloop {os.environ.get('TORCHELASTIC_RESTART_COUNT')} {next(_JOINS)}"
-        own = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined, unused-ignore]
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=own, rank=rank, world_size=size)
-    group = _Distributed()
-    log.setLevel(logging.ERROR if group.rank else level)
-    try:
-        yield group, device
-    except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error):  # which raises no class of its own
-            raise DeviceError("Another process of this run has ended. The same command resumes the run.") from error
-        raise
-    finally:
-        log.setLevel(level)
-        if ours:
-            dist.destroy_process_group()
+            size = math.prod(shard.layout.shapes[name])
+            for first in range(0, size, _DEALT_AT_ONCE):
+                piece = slice(first, first + _DEALT_AT_ONCE)
+                passing = shard.common.new_empty(min(_DEALT_AT_ONCE, size - first))
+                if whole:
+                    passing.copy_(whole[name].view(-1)[piece])
+                dist.broadcast(passing, 0)
+                if name in held:
+                    held[name].view(-1)[piece].copy_(passing)

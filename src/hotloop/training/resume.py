@@ -3,18 +3,19 @@
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
+from hotloop.ops.protocol import Ops
 from hotloop.options import flag
 from hotloop.training.checkpoints import Record
 from hotloop.training.folder import RunFolder
 from hotloop.training.options import Options
 from hotloop.training.recipe import Data, Recipe
 
-# Besides the device's options, these may differ. The last two are compared by their contents instead.
-_FREE = ("steps", "epochs", "micro_batch_tokens", "save_every", "patience", "val", "tokenizer")
+_BY_CONTENTS = ("from_", "val", "tokenizer")  # options that name files, which may move
+_FREE = (*_BY_CONTENTS, "steps", "epochs", "micro_batch_tokens", "save_every", "patience")  # as are the device's
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Standing:
     usual_norm: float | None = None
 
 
-def identity(options: Options, recipe: Recipe, data: Data) -> Record:
+def identity(options: Options, data: Data) -> Record:
     """What makes two commands the same run. An option that was left to hotloop stays as it was first chosen."""
     given = {
         flag(option.name): getattr(options, option.name)
@@ -41,12 +42,26 @@ def identity(options: Options, recipe: Recipe, data: Data) -> Record:
         and option.name not in _FREE
         and getattr(options, option.name) != option.default
     }
+    sampled = (x[:1].double().numpy().tobytes() for _, x in sorted((data.weights or {}).items()))  # a row of each
     contents = {
+        "model of --from": hashlib.sha256(b"".join(sampled)).hexdigest(),
         "tokenizer": hashlib.sha256(json.dumps(sorted(data.tokenizer.vocabulary().items())).encode()).hexdigest(),
         "training data": data.training.fingerprint(),
         "validation data": data.validation.fingerprint() if data.validation else None,
     }
     return dict(json.loads(json.dumps({"options": given, "contents": contents}, default=os.fspath)))
+
+
+def conduct(identity: Record, options: Options, ops: Ops) -> Record:
+    """What the processes of a run must have in common, or they would take different turns."""
+    given = {flag(x.name): getattr(options, x.name) for x in fields(options) if x.name not in (*_BY_CONTENTS, "device")}
+    return {"precision": str(ops.dtype), "backend": ops.name, **given, **identity["contents"]}
+
+
+def check_alike(conducts: list[Record]) -> None:
+    for name, value in conducts[0].items():
+        if any(other[name] != value for other in conducts):
+            raise UserError(f"The processes of this run differ in their {name}. Give every machine the same.")
 
 
 def find_checkpoint(folder: RunFolder, earlier: Record, now: Record) -> Record | None:
@@ -63,17 +78,13 @@ def find_checkpoint(folder: RunFolder, earlier: Record, now: Record) -> Record |
             raise UserError(
                 f"The {name} differs from that of the run in {folder.path}. Restore it, or choose another --out."
             )
-    record = folder.checkpoints.latest()
+    record = folder.checkpoints.latest
     if record is None and (earlier["checkpointed"] or folder.checkpoints.present()):
         raise UserError(
             f"{folder.path} has no whole checkpoint left, and starting again would overwrite its run. "
             f"Restore one, or go on from its weights with --from {folder.path} and another --out."
         )
     return record
-
-
-def recipe_record(recipe: Recipe, options: Options) -> Record:
-    return {"recipe": asdict(recipe), "length": [options.steps, options.epochs]}
 
 
 def continued(record: Record, fresh: Recipe, options: Options) -> Recipe:

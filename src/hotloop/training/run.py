@@ -19,11 +19,12 @@ from hotloop.runtime.context import Context
 from hotloop.training import resume
 from hotloop.training.checkpoints import Record
 from hotloop.training.folder import Kept, RunFolder
+from hotloop.training.joining import joined
 from hotloop.training.loop import Loop, is_over
 from hotloop.training.memory import Budget, Fit
 from hotloop.training.optimizer import Optimizer
 from hotloop.training.options import Options
-from hotloop.training.parallel import Group, joined
+from hotloop.training.parallel import Group
 from hotloop.training.profile import profile
 from hotloop.training.progress import Progress
 from hotloop.training.recipe import Data, Recipe, resolve
@@ -66,15 +67,8 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
     """Trains a GPT-2 on `data` into the folder `out`, or resumes that. `options` are those of `hotloop train`."""
     chosen, path = Options.of(options), Path(out).expanduser()
     try:
-        with (
-            joined(chosen.device) as (group, device),
-            RunFolder(path) as folder,
-            Context(device, seed=chosen.seed, checked=not chosen.graph) as context,
-        ):
-            try:
-                return _train(data, chosen, group, context, folder)
-            finally:
-                context.drop_graphs()  # NCCL cannot shut down while graphs hold its work
+        with RunFolder(path) as folder, joined(chosen) as (group, context):
+            return _train(data, chosen, group, context, folder)
     except torch.OutOfMemoryError as error:
         raise UserError(
             "The GPU ran out of memory. Lower --micro-batch-tokens, or add --recompute or --offload."
@@ -92,19 +86,21 @@ def _train(paths: Paths, options: Options, group: Group, context: Context, folde
     dtype, earlier = choose_precision(context.facts, options.precision), group.by_first(folder.inspect)
     with group.in_turn():
         recipe, data = resolve(paths, options)
-    identity = resume.identity(options, recipe, data)
-    if any(each != [identity, recipe.steps] for each in group.from_all([identity, recipe.steps])):
-        raise UserError("The processes of this run have different data or options. Give every machine the same.")
+    model, identity = recipe.model, resume.identity(options, data)
+    ops = choose_ops(context, dtype, model.width, model.heads, options.backend, model.mlp_width)
+    resume.check_alike(group.from_all(resume.conduct(identity, options, ops)))
     checkpoint = group.by_first(lambda: resume.find_checkpoint(folder, earlier, identity) if earlier else None)
     standing = resume.Standing(**checkpoint["standing"]) if checkpoint else resume.Standing()
     recipe = resume.continued(checkpoint, recipe, options) if checkpoint else recipe
     kept, table = Kept(*group.by_first(lambda: folder.kept)), None
 
+    if kept.step > recipe.steps:
+        raise UserError(f"{folder.path} holds the weights of step {kept.step:,}. Raise --steps or --epochs.")
+
     if is_over(recipe, standing, options.patience) and kept.step:
         log.info(f"The run in {folder.path} is complete. To extend it, raise --steps or --epochs.")
     else:
-        model, record = recipe.model, resume.recipe_record(recipe, options)
-        ops = choose_ops(context, dtype, model.width, model.heads, options.backend, model.mlp_width)
+        record = {"identity": identity, "recipe": asdict(recipe), "length": [options.steps, options.epochs]}
         budget = Budget(recipe, ops, group, options.precision == "fp8")
         same_ranks = checkpoint and len(checkpoint["plans"]) == group.size
         fit = budget.fit(options, Fit(**checkpoint["fit"]) if checkpoint and same_ranks else None)
@@ -114,8 +110,8 @@ def _train(paths: Paths, options: Options, group: Group, context: Context, folde
             exact = same_ranks and checkpoint["fit"]["rows"] == fit.rows
             log.info(f"Resuming after step {standing.step:,}{'' if exact else ', in passes of another size'}.")
         step = _build_step(ops, recipe, data, options, group, budget, fit, folder, checkpoint)
-        saver = Saver(step, folder, data.tokenizer, fit, record)
-        about = {"identity": identity, "recipe": record["recipe"], "fit": asdict(fit), "plan": dict(context.plan)}
+        saver = Saver(step, folder, fit, record)
+        about = record | {"fit": asdict(fit), "plan": dict(context.plan)}
         with closing(Progress(recipe, context.facts, group, standing)) as progress:
             kept = Loop(recipe, data, options, step, folder, saver, progress, standing, kept).run(about)
         table = profile(step, recipe.batch(data.training, 1)) if options.profile else None

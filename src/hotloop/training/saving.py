@@ -5,7 +5,6 @@ from dataclasses import asdict
 
 import torch
 
-from hotloop.data.tokenizer import Tokenizer
 from hotloop.model.layout import Buffer
 from hotloop.runtime.context import Context
 from hotloop.runtime.transfer import host_zeros
@@ -49,9 +48,9 @@ def restore(step: Step, checkpoints: Checkpoints) -> None:
 class Saver:
     """Copies state to the host, which takes about as long as a step, and leaves the writing to the folder's thread."""
 
-    def __init__(self, step: Step, folder: RunFolder, tokenizer: Tokenizer, fit: Fit, record: Record) -> None:
+    def __init__(self, step: Step, folder: RunFolder, fit: Fit, record: Record) -> None:
         """`record` goes into every checkpoint."""
-        self._step, self._folder, self._tokenizer, self._fit, self._record = step, folder, tokenizer, fit, record
+        self._step, self._folder, self._fit, self._record = step, folder, fit, record
         self._group, self._context = step.optimizer.group, step.ops.context
         self._copies: dict[str, Buffer] = {}
         self._due_at = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
@@ -72,14 +71,14 @@ class Saver:
 
     def keep_weights(self, kept: Kept) -> None:
         """Makes the present weights the folder's model."""
-        self._folder.release_weights()
+        self._group.by_first(self._folder.release_weights)
         weights = self._copy("weights", self._step.parameters().master)
         if not self._group.rank:
-            self._folder.keep(weights, kept, self._step.config, self._tokenizer)
+            self._folder.keep(weights, kept)
 
     def checkpoint(self, standing: Standing) -> None:
         began, optimizer, in_place = time.monotonic(), self._step.optimizer, self._fit.save_in_place
-        self._folder.wait()
+        self._group.by_first(self._folder.wait)
         self._step.parameters()
         files = {"scalars": {name: x.to("cpu", copy=True) for name, x in _scalars(optimizer).items()}}
         for name, buffer in optimizer.buffers.items():

@@ -18,7 +18,10 @@ def begin(CHAINED: tl.constexpr) -> None:
 
 @triton.jit
 def take_turn(CHAINED: tl.constexpr) -> None:
-    """Until here, a kernel may write nothing, and read nothing that any kernel of the chain writes."""
+    """Until here, a kernel may write nothing, and read nothing that any kernel of the chain writes.
+
+    A chain is one step. The next starts with the embedding, which is not chained, and so finds the cache complete.
+    """
     if CHAINED:
         gdc_wait()
 
