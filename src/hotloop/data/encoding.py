@@ -18,7 +18,7 @@ log = logging.getLogger("hotloop")
 
 # tokenizers holds some 100 bytes for each token until a batch is done, and three batches are alive at once.
 BATCH_CHARACTERS = 1 << 20
-BATCH_TEXTS = 1 << 13
+BATCH_TEXTS = 1 << 11
 
 Note = TypeVar("Note")
 
