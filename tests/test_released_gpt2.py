@@ -63,7 +63,7 @@ def test_bf16_losses_are_close_token_by_token_and_centring_the_head_helps(public
     exact = model.losses(*text)
     centred = build_model(twin(torch.bfloat16), CONFIG, released.transformer.state_dict())
     table = replace(centred.weights.tokens, working=centred.weights.tokens.master.bfloat16())
-    plain = replace(centred, weights=replace(centred.weights, tokens=table))
+    plain = replace(centred, weights=replace(centred.weights, head=table))
     with ProductsInFloat32():
         error, plain_error = ((each.losses(*text) - exact).abs() for each in (centred, plain))
 

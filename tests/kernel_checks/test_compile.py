@@ -17,19 +17,31 @@ from kernel_checks import cases
 RELEASES = os.environ.get("HOTLOOP_TEST_TRITONS", "").split(os.pathsep)
 
 
+# The slowest is in three parts, which parallel workers can share: the cases, and the candidates in each precision.
 # The last two have one architecture, so the second finds most of its kernels in Triton's cache.
-@pytest.mark.parametrize("gpus", [["H100"], ["RTX_4090"], ["A100", "SMALL_MEMORY"]], ids="+".join)
+PARTS = {
+    "H100, cases": (["H100"], r"^\D"),
+    "H100, bf16": (["H100"], r"^\d\S* \w+ bfloat16"),
+    "H100, fp8": (["H100"], r"^\d\S* \w+ (?!bfloat16)"),
+    "RTX_4090": (["RTX_4090"], ""),
+    "A100+SMALL_MEMORY": (["A100", "SMALL_MEMORY"], ""),
+}
+
+
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: Path(folder).name or "installed")
-def test_kernels_compile_and_fit(release, gpus):
+@pytest.mark.parametrize("part", PARTS)
+def test_kernels_compile_and_fit(release, part):
+    gpus, only = PARTS[part]
     for gpu in gpus:
-        assert_compile_and_fit(release, gpu)
+        assert_compile_and_fit(release, gpu, only)
 
 
-def assert_compile_and_fit(release, gpu):
+def assert_compile_and_fit(release, gpu, only):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [release, *sys.path]))}
-    environment["DISABLE_PTXAS_OPT"] = "1"  # saves time; what is checked here is settled before the assembler runs
+    # These save time. What is checked here is settled before the assembler runs.
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment.pop("TRITON_INTERPRET", None)
-    command = [sys.executable, "-m", "kernel_checks.compile_all", gpu]
+    command = [sys.executable, "-m", "kernel_checks.compile_all", gpu, only]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr[-3000:]
 
