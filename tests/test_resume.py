@@ -159,6 +159,14 @@ def test_fine_tune_knows_its_base_by_the_weights_and_not_the_path(train, tmp_pat
         train(from_=other, steps=4)
 
 
+def test_sample_that_does_not_fit_is_left_out_and_the_run_goes_on(train, tmp_path, monkeypatch, caplog):
+    base = train(out=tmp_path / "base", steps=1).out
+    monkeypatch.setattr("hotloop.inference.decoder.available_memory", lambda _: 0)
+    with caplog.at_level("INFO", "hotloop"):
+        assert train(from_=base, steps=2).saved_step == 2
+    assert "No sample is shown" in caplog.text
+
+
 def test_offload_needs_no_compiler_or_toolkit(text, out):
     assert exit_codes([start(text, out, RUN | {"steps": 2, "offload": True}, PATH="", CUDA_HOME="/absent")]) == [0]
 

@@ -22,6 +22,6 @@ def cast_kernel(source: tl.tensor, target: tl.tensor, size: tl.int64, BLOCK: tl.
 
 def cast(context: Context, source: Tensor, target: Tensor) -> None:
     """Both are contiguous. They may start anywhere."""
-    size, block = source.numel(), 2048
+    size, block = source.numel(), 1024
     if size:
-        context.launch(cast_kernel, (triton.cdiv(size, block),), source, target, size, block, num_warps=8)
+        context.launch(cast_kernel, (triton.cdiv(size, block),), source, target, size, block)

@@ -31,7 +31,6 @@ class Optimizer:
         # In fp16 the loss is multiplied by this, or small gradients would vanish.
         self.loss_scale = p.master.common.new_tensor(_FIRST_LOSS_SCALE) if p.ops.dtype == torch.float16 else None
         self._owed = p.master.common.new_zeros(2)  # the clipping and rate of an update that is not complete
-        self._squares = p.master.common.new_zeros(p.config.layers)  # parts of the matrices' squared gradient norm
         self._of_matrices = [p.master, self.mean, self.variance][: 2 if muon else 3]
         largest = max(p.working.stacked(name)[0].numel() for name in MATRICES)
         self._ferry = Ferry(p.ops.context, len(self._of_matrices), largest, p.wide) if p.offload else None
@@ -51,11 +50,8 @@ class Optimizer:
 
     def hand_over(self, layer: int) -> None:
         """For the last backward of a step to call after each block."""
-        p = self.parameters
-        with p.ops.context.aside():  # where the last of its gradients are made
-            self.group.hand_over(p.gradient, layer)
-            if self.group.size == 1:  # they are final, and still in the cache
-                self._squares[layer] = p.ops.squares(p.gradient.matrices[layer])
+        with self.parameters.ops.context.aside():  # where the last of its gradients are made
+            self.group.hand_over(self.parameters.gradient, layer)
 
     def update(self, rate: Tensor, muon_rate: Tensor, enabled: Tensor, defer: bool = False) -> Tensor:
         """Applies the gradient, unless it is not finite, FP8 overflowed, or `enabled` is 0. Returns its norm.
@@ -66,15 +62,13 @@ class Optimizer:
         self.group.settle(p.gradient)
         if p.scales:
             self.group.max(p.scales.table)  # only the peaks differ
-        if self.group.size > 1:
-            self._squares[0] = self.group.sum(p.ops.squares(p.gradient.only(p.own).matrices.flatten()))
-        with context.aside():  # many tiny kernels, which can hide behind the pass over the common gradients
+        with context.aside():  # many tiny kernels, which can hide behind the matrices' norm
             limit = self.clip * (enabled * ~p.scales.advance() if p.scales else enabled)
             middle = None if p.middle is None else p.typical_row()  # from before the update, which then writes the copy
-            matrices = self._squares.sum()
-        common = p.ops.squares(p.gradient.common)
+            common = p.ops.squares(p.gradient.common)
+        own = self.group.sum(p.ops.squares(p.gradient.only(p.own).matrices.flatten()))
         context.join()
-        norm = (common + matrices).sqrt()
+        norm = (common + own).sqrt()
         if self.loss_scale is not None:
             norm, limit = norm / self.loss_scale, limit / self.loss_scale
         clipping = limit / norm.clamp(min=self.clip)  # 0 for an infinite norm, NaN for NaN

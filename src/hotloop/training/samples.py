@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import torch
+
 from hotloop.data.tokenizer import Tokenizer
+from hotloop.errors import UserError
 from hotloop.inference.decoder import Decoder
 from hotloop.inference.engine import Engine
 from hotloop.inference.options import Sampling
@@ -16,6 +19,15 @@ _SHOWN_OF_PROMPT = 160  # characters
 
 
 def sample(parameters: Parameters, tokenizer: Tokenizer, prompt: list[int]) -> str:
+    try:
+        whole = _continuation(parameters, tokenizer, prompt)
+    except (torch.OutOfMemoryError, UserError):  # training's memory was fitted without a thought for this
+        return "No sample is shown: training leaves too little memory for one."
+    ending = " (cut off)" if whole.finish_reason == "length" else ""
+    return f"Sample: {tokenizer.decode(prompt)[-_SHOWN_OF_PROMPT:]!r}\n     -> {whole.text!r}{ending}"
+
+
+def _continuation(parameters: Parameters, tokenizer: Tokenizer, prompt: list[int]) -> Piece:
     """Greedy, in plain PyTorch: for so few tokens, compiling the decoding kernels would take longer."""
     ops, config = TwinOps(parameters.ops.context, parameters.ops.dtype), parameters.config
     config = replace(config, context=min(config.context, len(prompt) + _NEW_TOKENS))  # which sizes the cache
@@ -26,6 +38,4 @@ def sample(parameters: Parameters, tokenizer: Tokenizer, prompt: list[int]) -> s
     )
     while engine.busy:
         engine.step()
-    whole = Piece.joined(pieces)
-    ending = " (cut off)" if whole.finish_reason == "length" else ""
-    return f"Sample: {tokenizer.decode(prompt)[-_SHOWN_OF_PROMPT:]!r}\n     -> {whole.text!r}{ending}"
+    return Piece.joined(pieces)
