@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.inference.options import Sampling
-from hotloop.inference.request import Piece, Request
+from hotloop.inference.request import Piece, Question, Request
 
 BYTES = load_tokenizer("bytes", [])
 # Whole characters of one to four bytes, and their starts and ends.
@@ -18,7 +18,7 @@ FRAGMENTS = [
 
 def pieces_of(tokens, burst=1, tokenizer=BYTES, prompt=(0,), **options):
     pieces = []
-    request = Request(list(prompt), Sampling(max_tokens=len(tokens), **options), tokenizer, 1000, pieces.append)
+    request = Request(prompt, Sampling(max_tokens=len(tokens), **options), tokenizer, 1000, pieces.append)
     for at in range(0, len(tokens), burst):
         if not request.finished:
             request.receive(tokens[at : at + burst])
@@ -67,3 +67,10 @@ def test_spaces_survive_a_tokenizer_that_drops_the_first():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, "s"))
     words.decoder = tokenizers.decoders.Metaspace()
     assert [piece.text for piece in pieces_of([1, 2, 0], tokenizer=Tokenizer(words.to_str()))] == [" two", "s", " one"]
+
+
+def test_an_answer_starts_without_the_space_that_a_continuation_has():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
+    words.decoder = tokenizers.decoders.Metaspace()
+    made = (pieces_of([1, 0], tokenizer=Tokenizer(words.to_str()), prompt=ids) for ids in ([0], Question([0])))
+    assert [Piece.joined(pieces).text for pieces in made] == [" b a", "b a"]

@@ -20,7 +20,7 @@ from hotloop.inference import evaluation
 from hotloop.inference.decoder import Decoder
 from hotloop.inference.engine import Engine
 from hotloop.inference.options import Evaluation, Loading, Sampling
-from hotloop.inference.request import Piece, Request
+from hotloop.inference.request import Piece, Question, Request
 from hotloop.inference.scoring import Passage, Scorer, Scores
 from hotloop.model.gpt2 import GPT2
 from hotloop.model.layout import MATRICES, parameter_shapes
@@ -192,12 +192,13 @@ class Model:
             raise UserError(f"Prompts must be in a list, not {type(prompts).__name__}.")
         if prompts and isinstance(prompts[0], int):
             raise UserError("Each prompt of token ids is a list of its own, as in [[1, 2]].")
-        checked = []
+        checked: list[list[int]] = []
         for number, prompt in enumerate(prompts, 1):
             try:
                 if isinstance(prompt, str) and self.answers(prompt, sampling):
-                    prompt = render(self.tokenizer, [{"role": "user", "content": prompt}])
-                checked.append(self.ids(prompt))
+                    checked.append(Question(self.ids(render(self.tokenizer, [{"role": "user", "content": prompt}]))))
+                else:
+                    checked.append(self.ids(prompt))
             except UserError as error:
                 raise UserError(f"Prompt {number:,}: {error}" if len(prompts) > 1 else str(error)) from error
         if any(self.answers(prompt, sampling) for prompt in prompts):

@@ -10,6 +10,10 @@ from hotloop.inference.options import Sampling
 from hotloop.inference.text import TextStream
 
 
+class Question(list[int]):
+    """A prompt that is answered, not continued: what follows is decoded as the start of a text."""
+
+
 class Likelihood(NamedTuple):
     """Of one token, under the model itself: before temperature, top-k and top-p."""
 
@@ -55,7 +59,8 @@ class Request:
         self.launched = 0  # tokens that the device has been asked for
         self.finished = False
         self._received = 0
-        self._end_of_text, self._text = tokenizer.end_of_text, TextStream(tokenizer, prompt, sampling.stops)
+        self._end_of_text = tokenizer.end_of_text
+        self._text = TextStream(tokenizer, () if isinstance(prompt, Question) else prompt, sampling.stops)
         self._random = random.Random(None if sampling.seed is None else f"{sampling.seed} {copy} {prompt}")
 
     def draws(self, count: int) -> bytes:

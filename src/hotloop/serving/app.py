@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hotloop.errors import UserError
 from hotloop.inference.model import Model
+from hotloop.inference.request import Question
 from hotloop.serving.chat import load_chat
 from hotloop.serving.errors import ApiError, bad_field, failure
 from hotloop.serving.guards import check_caller, read_body
@@ -103,7 +104,7 @@ class Api:
             raise bad_field("messages", error) from error
         most = self._model.config.context if body.max_completion_tokens is None else body.max_completion_tokens
         sampling = body.sampling(most, *self._chat.stops)
-        job = Job([prompt], body.n, sampling, body.top_logprobs if body.logprobs else None, echo=False)
+        job = Job([Question(prompt)], body.n, sampling, body.top_logprobs if body.logprobs else None, echo=False)
         return body, self._reply(ChatReply, job)
 
     def _check_body(self, body: Body, prompts: int) -> None:
