@@ -13,9 +13,9 @@ from hotloop.errors import UserError
 
 Tokens = NDArray[np.integer[Any]]
 
-_HEADER_BYTES = 1024
-_SHARD_VERSION_AND_TYPE = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
-_OTHER_LLMC_FILES = {
+LLMC_HEADER_BYTES = 1024
+LLMC_SHARDS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # by magic number: the version and the type
+OTHER_LLMC_FILES = {
     20240326: "model",
     20240327: "debug state",
     20240328: "tokenizer",
@@ -67,20 +67,20 @@ def _open_npy(path: Path) -> Tokens:
 def _open_bin(path: Path) -> Tokens:
     size = path.stat().st_size
     with path.open("rb") as file:
-        head = file.read(_HEADER_BYTES).ljust(_HEADER_BYTES, b"\0")
+        head = file.read(LLMC_HEADER_BYTES).ljust(LLMC_HEADER_BYTES, b"\0")
     magic, version, count = struct.unpack_from("<3i", head)
-    if magic in _OTHER_LLMC_FILES:
-        raise UserError(f"{path} is an llm.c {_OTHER_LLMC_FILES[magic]}, not tokens. Leave it out of the data.")
-    if magic in _SHARD_VERSION_AND_TYPE:
-        known_version, dtype = _SHARD_VERSION_AND_TYPE[magic]
-        expected = _HEADER_BYTES + count * np.dtype(dtype).itemsize
+    if magic in OTHER_LLMC_FILES:
+        raise UserError(f"{path} is an llm.c {OTHER_LLMC_FILES[magic]}, not tokens. Leave it out of the data.")
+    if magic in LLMC_SHARDS:
+        known_version, dtype = LLMC_SHARDS[magic]
+        expected = LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize
         if size != expected or count < 0:
             raise UserError(
                 f"{path} has {size:,} bytes, but its header promises {expected:,}. Write or fetch it again."
             )
         if version != known_version:
             raise UserError(f"{path} is an llm.c shard of version {version}. Write it as version {known_version}.")
-        return map_tokens(path, dtype, _HEADER_BYTES)
+        return map_tokens(path, dtype, LLMC_HEADER_BYTES)
 
     # With no header, other files pass for tokens. These checks catch the usual ones.
     if head.startswith(b"version https://git-lfs"):
