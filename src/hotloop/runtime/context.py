@@ -35,7 +35,8 @@ class Context:
         self.on_gpu = self.device.type == "cuda"
         self.random = torch.tensor([seed, 0], dtype=torch.int64, device=self.device)  # Philox seed and offset
         self.plan: dict[str, str] = {}  # the name of a problem -> the name of the candidate that solves it
-        self.untuned: set[Any] = set()  # problems that were met, but are not in the plan
+        self.met: set[str] = set()  # the names of the problems that have come up
+        self.untuned: set[Any] = set()  # those problems that are not in the plan
         if self.on_gpu:
             self.stream = torch.cuda.Stream(self.device, priority=-1)
             self.side_stream = torch.cuda.Stream(self.device)
@@ -96,6 +97,7 @@ class Context:
 
     def choose(self, problem: Any) -> str:
         """The planned candidate for a problem. An untuned one gets its first, and is noted for the tuner."""
+        self.met.add(problem.name)
         candidates = list(problem.candidates(self.facts))
         if self.plan.get(problem.name) not in candidates:  # a checkpoint's plan may be from another release
             self.plan.pop(problem.name, None)
