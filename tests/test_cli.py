@@ -87,7 +87,7 @@ def test_process_ends_with_status_2_and_no_traceback():
     assert len(ended.stderr.splitlines()) == 1
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["prepare"], ["doctor"], ["demo"]], ids=str)
+@pytest.mark.parametrize("command", [[], ["train"], ["prepare"], ["tune"], ["doctor"], ["demo"]], ids=str)
 def test_help_imports_nothing_heavy(command):
     ended = python("-X", "importtime", "-m", "hotloop", *command, "--help")
     assert ended.returncode == 0 and ended.stdout.startswith(" ".join(["usage: hotloop", *command]))

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 
 import hotloop
+from hotloop.training import building, memory, saving
 from hotloop.training import checkpoints as checkpoint_files
-from hotloop.training import memory, saving
 from hotloop.training import run as training_run
 from processes import exit_codes, start, steps_logged, wait_until
 from support import QUICK_RUN, last_checkpoint, read_metrics, trace
@@ -85,7 +85,7 @@ def checkpoints(folder):
 def test_stopped_run_resumes_to_the_same_bits(train, interrupted, out, tmp_path, options, monkeypatch):
     if options.get("precision") == "fp8" and "device" not in options:  # emulated
         monkeypatch.setattr(training_run, "choose_precision", lambda *_: torch.bfloat16)
-        monkeypatch.setattr(training_run, "check_fp8", lambda *_: None)
+        monkeypatch.setattr(building, "check_fp8", lambda *_: None)
     expected = everything(train(out=tmp_path / "undisturbed", **options).out)
     interrupted(3, **options)
     assert checkpoints(out) == [3] and hotloop.load(out, device="cpu")

@@ -15,9 +15,13 @@ from hotloop.errors import DeviceError, UserError
 from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.options import Checked, flag
 from hotloop.serving.options import Serving
-from hotloop.training.options import Options
+from hotloop.training.options import Options, Tuning
 
 _DATA = "files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, or tokens"
+_DECIDE_THE_PROBLEMS = (
+    *("size", "layers", "heads", "width", "context", "vocabulary", "gelu", "bias", "dropout", "tokenizer", "add_token"),
+    *("batch_tokens", "micro_batch_tokens", "optimizer", "device", "precision", "recompute", "offload"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,6 +102,19 @@ def _parser() -> argparse.ArgumentParser:
 
     serve = _with_model(commands, "serve", "answer OpenAI's completion API over HTTP", "")
     _add_options(serve, Serving, Loading)
+
+    tune = commands.add_parser(
+        "tune",
+        help="time the kernels for a model and batch, ahead of training",
+        usage="%(prog)s [MODEL] [options]",
+        description="Options are those of `train`. Without --data, defaults are those for ample text.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    tune.add_argument("from_", nargs="?", metavar="MODEL", help="as for `train --from`; default: a new model")
+    tune.add_argument("--config", metavar="FILE", help="a TOML file of `train`'s, such as a run's train.toml")
+    tune.add_argument("--data", nargs="+", metavar="DATA", help="take the defaults that `train` would for this data")
+    _add_options(tune, Tuning, only=_DECIDE_THE_PROBLEMS)
 
     doctor = commands.add_parser("doctor", help="show the device, the libraries, and which kernels will run")
     _add_options(doctor, Options, only=("device",))

@@ -106,6 +106,13 @@ def _serve(model: str, **options: Any) -> None:
     serve(lambda: hotloop.load(model, **loading), Serving.of(options))
 
 
+def _tune(**arguments: Any) -> None:
+    from hotloop.tuning import tune
+
+    if report := tune(**arguments):
+        print(report)
+
+
 def _doctor(**arguments: Any) -> None:
     from hotloop.doctor import report
 
@@ -124,6 +131,7 @@ RUN: dict[str, Callable[..., None]] = {
     "generate": _generate,
     "eval": _evaluate,
     "serve": _serve,
+    "tune": _tune,
     "doctor": _doctor,
     "demo": _demo,
 }

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 
-from hotloop.errors import UserError
+import torch
+
+from hotloop.errors import DeviceError, UserError
 from hotloop.model.layout import Layout
 from hotloop.ops.protocol import Ops
 from hotloop.ops.twin import TwinOps
@@ -20,6 +23,19 @@ MAX_BATCH_TOKENS = 2**26
 MAX_PASS_TOKENS = 2**21  # well inside what a launch grid can count
 
 
+@contextmanager
+def device_failures() -> Iterator[None]:
+    """For when the estimate was too low, or the GPU faults: PyTorch's errors, as ones that name the fix."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. Lower --micro-batch-tokens, or add --recompute or --offload."
+        ) from error
+    except torch.AcceleratorError as error:
+        raise DeviceError(f"The GPU reported a fault. Run with --no-graph to learn in which op. {error}") from error
+
+
 @dataclass(frozen=True)
 class Fit:
     rows: int  # windows in one pass
@@ -32,7 +48,7 @@ class Budget:
     """Estimates in bytes. The buffers are exact, and scratch memory has a margin for the allocator's waste."""
 
     def __init__(self, recipe: Recipe, ops: Ops, group: Group, fp8: bool) -> None:
-        self._recipe, self._ops, self._group, self._fp8 = recipe, ops, group, fp8
+        self.recipe, self.ops, self.group, self.fp8 = recipe, ops, group, fp8
         layout, layers = Layout(recipe.model), recipe.model.layers
         self._common, self._layer, self._own = layout.common.size, layout.layer.size, -(-layers // group.size)
         self._state = 12 if recipe.muon_lr is None else 8  # for an element of a matrix
@@ -41,16 +57,16 @@ class Budget:
         self.checkpoint = 12 * self._common + self._state * layers * self._layer
 
     def one_pass(self, fit: Fit) -> bool:
-        return fit.rows == self.rows and self._group.size == 1
+        return fit.rows == self.rows and self.group.size == 1
 
     def on_device(self, fit: Fit) -> float:
-        model, ops, size = self._recipe.model, self._ops, self._ops.dtype.itemsize
+        model, ops, size = self.recipe.model, self.ops, self.ops.dtype.itemsize
         gradient = size if self.one_pass(fit) and ops.narrow_gradients else 4
         largest = model.width * max(3 * model.width, model.mlp_width)
         state = 12 * self._common + self._state * (2 * largest if fit.offload else self._own * self._layer)
         if size == 4:  # masters on the device are their own working copies
             state -= 4 * (self._common + (not fit.offload) * self._own * self._layer)
-        buffers = (size + gradient + 2 * self._fp8) * self.model / 4 + state
+        buffers = (size + gradient + 2 * self.fp8) * self.model / 4 + state
 
         tokens = fit.rows * model.context
         block = (8 * model.width + 2 * model.mlp_width) * size  # for a token
@@ -61,22 +77,20 @@ class Budget:
         if isinstance(ops, TwinOps):
             logits = 14 * min(tokens * model.padded_vocabulary, 2**26)
         passing = tokens * (kept + (4 if fit.recompute else 2) * block) + logits
-        muon = 0 if self._recipe.muon_lr is None else 5 * (1 if fit.offload else self._own) * largest * size
+        muon = 0 if self.recipe.muon_lr is None else 5 * (1 if fit.offload else self._own) * largest * size
         tuning = 8 * model.padded_vocabulary * model.width + logits
         return buffers + 1.1 * max(passing + muon, tuning) + _OUTSIDE
 
     def on_host(self, fit: Fit) -> float:
         """For all processes on the first machine."""
         each = fit.offload * self._state * self._own * self._layer + (
-            0 if self._ops.context.on_gpu else self.on_device(fit)
+            0 if self.ops.context.on_gpu else self.on_device(fit)
         )
-        return (
-            self._group.on_machine * each + self.model + (12 * self._common if fit.save_in_place else self.checkpoint)
-        )
+        return self.group.on_machine * each + self.model + (12 * self._common if fit.save_in_place else self.checkpoint)
 
     def _candidates(self, options: Options, earlier: Fit | None) -> Iterator[Fit]:
         """The best first: a smaller pass before recomputing, and that before offloading."""
-        context, on_gpu = self._recipe.model.context, self._ops.context.on_gpu
+        context, on_gpu = self.recipe.model.context, self.ops.context.on_gpu
         most = max((32768 if on_gpu else 4096) // context, 1)  # beyond these sizes a pass gets no faster
         # Passes are made as equal as they can be.
         sizes = list(dict.fromkeys(-(-self.rows // -(-self.rows // rows)) for rows in range(most, 0, -1)))
@@ -98,14 +112,14 @@ class Budget:
         yield from (Fit(rows, recompute, offload) for offload, recompute, rows in product(offloads, recomputes, sizes))
 
     def fit(self, options: Options, earlier: Fit | None = None) -> Fit:
-        if self._recipe.batch_tokens > MAX_BATCH_TOKENS:
+        if self.recipe.batch_tokens > MAX_BATCH_TOKENS:
             raise UserError(f"A step takes at most {MAX_BATCH_TOKENS:,} tokens. Lower --batch-tokens or --context.")
-        device, on_gpu = self._ops.context.device, self._ops.context.on_gpu
-        rooms = self._group.from_all([available_memory(find_device("cpu")), available_memory(device)])
+        device, on_gpu = self.ops.context.device, self.ops.context.on_gpu
+        rooms = self.group.from_all([available_memory(find_device("cpu")), available_memory(device)])
         host, room = min(each[0] for each in rooms), min(each[1] for each in rooms) if on_gpu else math.inf
         fits = list(self._candidates(options, earlier))
         for fit in fits:
-            can_wait = (fit.offload or not on_gpu) and self._group.size == 1
+            can_wait = (fit.offload or not on_gpu) and self.group.size == 1
             for each in [fit, replace(fit, save_in_place=True)][: 1 + can_wait]:
                 if self.on_device(each) <= room and self.on_host(each) <= host:
                     return each

@@ -1,7 +1,7 @@
-"""The options of `hotloop train` and `hotloop.train`."""
+"""The options of `hotloop train`, `hotloop.train` and `hotloop tune`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from hotloop.data.options import FieldOptions, MarkerOptions
@@ -91,7 +91,21 @@ class Options(MarkerOptions, FieldOptions, DeviceOptions):
         """`from` is a word of Python's, and so is also spelt `from_`."""
         return super().of({"from_" if name == "from" else name: value for name, value in keywords.items()})
 
+    def given(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        return {x.name: getattr(self, x.name) for x in fields(self) if getattr(self, x.name) != x.default}
+
     @property
     def added_tokens(self) -> list[str]:
         given = self.add_token
         return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning(Options):
+    vocabulary: int | None = count("model", "the number of tokens, instead of --tokenizer")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.vocabulary and (self.tokenizer or self.from_ is not None):
+            raise UserError("A model or a tokenizer has its own vocabulary. Leave out --vocabulary.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from hotloop.checkpoint.source import Source, named_tokenizer
 from hotloop.checkpoint.starting import load_start
+from hotloop.checkpoint.stored import GPT2_VOCABULARY
 from hotloop.data.batches import Batch, training_batch, windows_per_epoch
 from hotloop.data.corpus import Corpus
 from hotloop.data.examples import Examples
@@ -21,12 +23,13 @@ from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.model.layout import count_parameters
 from hotloop.training.muon import flops_per_step
-from hotloop.training.options import SIZES, Options
+from hotloop.training.options import SIZES, Options, Tuning
 
 log = logging.getLogger("hotloop")
 
 _MOST_HELD_OUT = 1 << 20  # tokens
 _SAMPLES = 3
+_AMPLE = 1 << 40  # windows: more than any default would use
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,7 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
     begin = _new_model if options.from_ is None else _stored_model
     model, tokenizer, weights = begin(files, val_files, options)
     tokenizer = tokenizer.with_plain_end(options.plain_end_of_text)
-    if options.gelu:
-        model = replace(model, exact_gelu=options.gelu == "exact")
-    if options.dropout is not None:
-        model = replace(model, dropout=options.dropout, embedding_dropout=None, attention_dropout=None)
+    model = _varied(model, options)
 
     tuning = weights is not None
     training, validation = load_data(files, tokenizer, model.context, options.fields, isolate=tuning), None
@@ -91,7 +91,7 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
         validation = _load_validation(val_files, tokenizer, model.context, options)
     elif options.val is None:
         training, validation = _hold_out(training)
-    recipe = _schedule(model, training, options)
+    recipe = _schedule(model, windows_per_epoch(training, model.context), options)
 
     if isinstance(training, Examples):
         _report("Rows", training)
@@ -100,6 +100,43 @@ def resolve(paths: Paths, options: Options) -> tuple[Recipe, Data]:
         _report("Validation rows", validation)
     prompts = _prompts(validation or training, model.context) if tuning or isinstance(training, Examples) else []
     return recipe, Data(tokenizer, training, validation, weights, prompts)
+
+
+def resolve_without_data(options: Tuning) -> Recipe:
+    """The recipe that `resolve` would give for ample text."""
+    if options.from_ is not None:
+        return _schedule(_varied(_stored_model([], [], options)[0], options), _AMPLE, options)
+    size = options.size or "124m"
+    spec = options.tokenizer or _usual_tokenizer(size, [])
+    learnt = int(spec[4:]) if re.fullmatch(r"bpe:\d+", spec) else None
+    if known := options.vocabulary or learnt or (GPT2_VOCABULARY if spec == "gpt2" else None):
+        vocabulary = known + len(set(options.added_tokens))
+    elif spec == "chars":
+        raise UserError("--tokenizer chars is learnt from text. Give --data, or its size as --vocabulary.")
+    else:
+        vocabulary = named_tokenizer(spec).with_tokens(options.added_tokens).size
+    return _schedule(_varied(replace(_shape(size, options), vocabulary=vocabulary), options), _AMPLE, options)
+
+
+def _varied(model: ModelConfig, options: Options) -> ModelConfig:
+    """By the options that change no parameter's shape."""
+    if options.gelu:
+        model = replace(model, exact_gelu=options.gelu == "exact")
+    if options.dropout is not None:
+        model = replace(model, dropout=options.dropout, embedding_dropout=None, attention_dropout=None)
+    return model
+
+
+def _shape(size: str, options: Options) -> ModelConfig:
+    """Of a new model, whose vocabulary is still to be set."""
+    layers, heads, width, context = SIZES[size]
+    shape = (options.layers or layers, options.heads or heads, options.width or width, options.context or context)
+    return ModelConfig(*shape, vocabulary=1, bias=options.bias is not False)
+
+
+def _usual_tokenizer(size: str, files: list[Path]) -> str:
+    """GPT-2's vocabulary would be nine tenths of a tiny model."""
+    return "bpe:2048" if size == "tiny" and not any(map(is_token_file, files)) else "gpt2"
 
 
 def _asked_tokenizer(files: list[Path], val_files: list[Path], options: Options) -> Tokenizer | None:
@@ -112,12 +149,8 @@ def _new_model(
     files: list[Path], val_files: list[Path], options: Options
 ) -> tuple[ModelConfig, Tokenizer, Mapping[str, Tensor] | None]:
     size = options.size or ("124m" if sum(file.stat().st_size for file in files) >= 100e6 else "tiny")
-    layers, heads, width, context = SIZES[size]
-    shape = (options.layers or layers, options.heads or heads, options.width or width, options.context or context)
-    model = ModelConfig(*shape, vocabulary=1, bias=options.bias is not False)  # may refuse, before any long wait
-
-    # GPT-2's vocabulary would be nine tenths of a tiny model.
-    usual = "bpe:2048" if size == "tiny" and not any(map(is_token_file, files + val_files)) else "gpt2"
+    model = _shape(size, options)  # may refuse, before any long wait
+    usual = _usual_tokenizer(size, files + val_files)
     tokenizer = _asked_tokenizer(files, val_files, options) or load_tokenizer(usual, files, options.fields)
     tokenizer = tokenizer.with_tokens(options.added_tokens)
     return replace(model, vocabulary=tokenizer.size), tokenizer, None
@@ -200,8 +233,9 @@ def _usual_length(model: ModelConfig, per_epoch: int, tuning: bool) -> tuple[int
     return windows, int(min(max(2 ** int(math.log2(windows * model.context / steps)), least), most))
 
 
-def _schedule(model: ModelConfig, training: Corpus | Examples, options: Options) -> Recipe:
-    per_epoch, tuning = windows_per_epoch(training, model.context), options.from_ is not None
+def _schedule(model: ModelConfig, per_epoch: int, options: Options) -> Recipe:
+    """`per_epoch` is in windows."""
+    tuning = options.from_ is not None
     usual_windows, usual_tokens = _usual_length(model, per_epoch, tuning)
     if options.batch_tokens is None:
         rows = max(min(usual_tokens // model.context, per_epoch), 1)

@@ -7,22 +7,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hotloop.data.sources import Paths
-from hotloop.errors import DeviceError, UserError
-from hotloop.model.layout import count_parameters
-from hotloop.model.parameters import Parameters
-from hotloop.ops.choice import check_fp8, choose_ops, choose_precision
-from hotloop.ops.protocol import SMALL_BATCH, Ops
+from hotloop.errors import UserError
+from hotloop.ops.choice import choose_ops, choose_precision
 from hotloop.runtime.context import Context
 from hotloop.training import resume
+from hotloop.training.building import build_step
 from hotloop.training.checkpoints import Record
+from hotloop.training.describing import as_text, describe
 from hotloop.training.folder import Kept, RunFolder
 from hotloop.training.joining import joined
 from hotloop.training.loop import Loop, is_over
-from hotloop.training.memory import Budget, Fit
-from hotloop.training.optimizer import Optimizer
+from hotloop.training.memory import Budget, Fit, device_failures
 from hotloop.training.options import Options
 from hotloop.training.parallel import Group
 from hotloop.training.profile import profile
@@ -32,8 +28,6 @@ from hotloop.training.saving import Saver, restore, restore_plan
 from hotloop.training.step import Step
 
 log = logging.getLogger("hotloop")
-
-_PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -67,14 +61,8 @@ def train(data: Paths, *, out: str | os.PathLike[str], **options: Any) -> Run:
     """Trains a GPT-2 on `data` into the folder `out`, or resumes that. `options` are those of `hotloop train`."""
     chosen, path = Options.of(options), Path(out).expanduser()
     try:
-        with RunFolder(path) as folder, joined(chosen) as (group, context):
+        with device_failures(), RunFolder(path) as folder, joined(chosen) as (group, context):
             return _train(data, chosen, group, context, folder)
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            "The GPU ran out of memory. Lower --micro-batch-tokens, or add --recompute or --offload."
-        ) from error
-    except torch.AcceleratorError as error:
-        raise DeviceError(f"The GPU reported a fault. Run with --no-graph to learn in which op. {error}") from error
     except OSError as error:
         raise UserError(
             f"Cannot write {error.filename or path}: {error.strerror or error}. "
@@ -105,11 +93,11 @@ def _train(paths: Paths, options: Options, group: Group, context: Context, folde
         same_ranks = checkpoint and len(checkpoint["plans"]) == group.size
         fit = budget.fit(options, Fit(**checkpoint["fit"]) if checkpoint and same_ranks else None)
         group.by_first(lambda: folder.check_room(budget.model, budget.checkpoint, recipe.steps - standing.step))
-        _describe(recipe, data, ops, group, fit, options.precision or _PRECISIONS[dtype])
+        log.info(as_text(describe(budget, fit, data)))
         if checkpoint:
             exact = same_ranks and checkpoint["fit"]["rows"] == fit.rows
             log.info(f"Resuming after step {standing.step:,}{'' if exact else ', in passes of another size'}.")
-        step = _build_step(ops, recipe, data, options, group, budget, fit, folder, checkpoint)
+        step = _first_step(budget, fit, data, folder, checkpoint)
         saver = Saver(step, folder, fit, record)
         about = record | {"fit": asdict(fit), "plan": dict(context.plan)}
         with closing(Progress(recipe, context.facts, group, standing)) as progress:
@@ -120,48 +108,11 @@ def _train(paths: Paths, options: Options, group: Group, context: Context, folde
     return Run(folder.path, recipe, *figures, *kept, standing.skipped, group.rank, table)
 
 
-def _describe(recipe: Recipe, data: Data, ops: Ops, group: Group, fit: Fit, precision: str) -> None:
-    model, count = recipe.model, count_parameters(recipe.model)
-    rates = "" if recipe.muon_lr is None else f"Muon at {recipe.muon_lr:.2g} and "
-    held_out = f"{len(data.validation):,} for validation" if data.validation else "no validation"
-    size = f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
-    means = ", activations computed again in backward" * fit.recompute + ", optimizer's state on the host" * fit.offload
-    log.info(
-        f"Model: {size} parameters; {model.layers} layers, {model.heads} heads, "
-        f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}\n"
-        f"Data: {len(data.training):,} tokens for training, {held_out}\n"
-        f"Run: {recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, with {rates}AdamW at {recipe.lr:.2g}\n"
-        f"Device: {f'{group.size} x ' * (group.size > 1)}{ops.context.facts.name}, {precision}, {ops.name}\n"
-        f"Memory: {fit.rows * model.context:,} tokens at a time{means}"
-    )
-
-
-def _build_step(
-    ops: Ops,
-    recipe: Recipe,
-    data: Data,
-    options: Options,
-    group: Group,
-    budget: Budget,
-    fit: Fit,
-    folder: RunFolder,
-    checkpoint: Record | None,
-) -> Step:
-    model, fp8 = recipe.model, options.precision == "fp8"
-    share, micro_batch_tokens = budget.rows * model.context, fit.rows * model.context
-    if fp8:
-        check_fp8(ops, model.width // model.heads, [micro_batch_tokens, share])
-    own = group.layers_of(group.rank, model.layers)
-    parameters = Parameters(model, ops, fp8, budget.one_pass(fit), own=own, offload=fit.offload)
+def _first_step(budget: Budget, fit: Fit, data: Data, folder: RunFolder, checkpoint: Record | None) -> Step:
     if checkpoint:
-        restore_plan(ops.context, checkpoint, group.rank)
-    elif data.weights:
-        parameters.load(data.weights)
-    else:
-        parameters.initialise(recipe.seed)
-    optimizer = Optimizer(parameters, recipe.weight_decay, recipe.clip, recipe.muon_lr is not None, group)
-    defer = ops.context.on_gpu and micro_batch_tokens <= SMALL_BATCH
-    step = Step(optimizer, share, micro_batch_tokens, defer, fit.recompute)
-    if checkpoint:
+        restore_plan(budget.ops.context, checkpoint, budget.group.rank)
+        step = build_step(budget, fit)
         restore(step, folder.checkpoints)
-    return step
+        return step
+    weights, seed = data.weights, budget.recipe.seed
+    return build_step(budget, fit, lambda new: new.load(weights) if weights else new.initialise(seed))
