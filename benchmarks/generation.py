@@ -42,11 +42,13 @@ CASES = {
 }
 
 
-def write_random_model(folder: Path, size: str, tokenizer: str) -> Path:
+def write_random_model(
+    folder: Path, size: str, tokenizer: str, device: str | None = None, dtype: torch.dtype = torch.bfloat16
+) -> Path:
     """End-of-text gets a row of zeros, and so is hardly ever picked."""
-    config, device = ModelConfig(*SIZES[size], vocabulary=50257), hotloop.Context().device
+    config, place = ModelConfig(*SIZES[size], vocabulary=50257), hotloop.Context(device).device
     weights = {
-        name: (torch.randn(shape, device=device) * 0.02 + (len(shape) == 1 and "weight" in name)).bfloat16().cpu()
+        name: (torch.randn(shape, device=place) * 0.02 + (len(shape) == 1 and "weight" in name)).to(dtype).cpu()
         for name, shape in parameter_shapes(config).items()
     }
     weights["wte.weight"][-1] = 0

@@ -80,6 +80,11 @@ def machine() -> str:
         return process.submit(report).result()
 
 
+def command_line(*arguments: object, **options: Any) -> list[str]:
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in options.items()]
+    return [sys.executable, "-m", "hotloop", *map(str, arguments), *flags]
+
+
 def first_steps(
     data: str, options: dict[str, Any], steps: int, caches: str | None = None, torchrun: bool = False
 ) -> tuple[float, list[dict[str, Any]]]:
@@ -91,10 +96,9 @@ def first_steps(
     environment = os.environ | {name: f"{caches}/{name.lower()}" for name in names}
     if torchrun:  # what it sets for one process
         environment |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in options.items()]
     with tempfile.TemporaryDirectory() as out:
         metrics, began = Path(out, "metrics.jsonl"), time.perf_counter()
-        command = [sys.executable, "-m", "hotloop", "train", data, "--out", out, *flags]
+        command = command_line("train", data, out=out, **options)
         with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
             while not (metrics.exists() and metrics.read_bytes().count(b"\n") >= steps):
                 if process.poll() is not None:

@@ -64,7 +64,7 @@ def _apart(function: Callable[..., Any], *arguments: object) -> Any:
         return process.submit(function, *arguments).result()
 
 
-def _repeat(sample: Path, target: Path, megabytes: float) -> None:
+def repeat(sample: Path, target: Path, megabytes: float) -> None:
     lines = cycle(line + b"\n" for line in sample.read_bytes().splitlines())
     with target.open("wb") as file:
         written = 0
@@ -83,7 +83,7 @@ def main() -> None:
     for megabytes in options.megabytes:
         with tempfile.TemporaryDirectory() as folder:
             data = Path(folder, options.sample.name)
-            _repeat(options.sample, data, megabytes)
+            repeat(options.sample, data, megabytes)
             ours, theirs = [], []
             for _ in range(options.repeats):
                 ours.append(_apart(_prepare, data, options.tokenizer))

@@ -117,7 +117,7 @@ def from_clients(server: Server, clients: int, tasks: Sequence[Callable[[HTTPCon
         return list(chain.from_iterable(pool.map(client, range(clients))))
 
 
-def _streamed_tokens(body: Json, connection: HTTPConnection) -> int:
+def streamed_tokens(body: Json, connection: HTTPConnection) -> int:
     post(connection, body | _STREAM)
     return json.loads(events(connection.getresponse())[-2])["usage"]["completion_tokens"]
 
@@ -132,7 +132,7 @@ def rate(model: str, device: str | None, clients: int, requests: int, tokens: in
     generator = random.Random(0)
     prompts = [[generator.randrange(64) for _ in range(16)] for _ in range(requests)]
     sampling = {"max_tokens": tokens, "temperature": 1.0, "seed": 0}
-    tasks = [partial(_streamed_tokens, sampling | {"prompt": prompt}) for prompt in prompts]
+    tasks = [partial(streamed_tokens, sampling | {"prompt": prompt}) for prompt in prompts]
     engine = hotloop.load(model, device=device, slots=clients)
     with serving(model, "--slots", str(clients), *(["--device", device] if device else [])) as server:
         rounds = [
