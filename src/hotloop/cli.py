@@ -1,6 +1,8 @@
 """The `hotloop` command. Results go to standard output; progress, notes and errors to standard error."""
 
 import argparse
+import atexit
+import gc
 import io
 import logging
 import os
@@ -125,6 +127,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is ours. Python would walk all of PyTorch's objects to start, and again to end
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
     log, handler = logging.getLogger("hotloop"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
