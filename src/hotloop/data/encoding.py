@@ -57,6 +57,15 @@ def encode_all(
             yield oldest()
 
 
+def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """As `map(tokenizer.encode, texts)`, but on all cores."""
+    for _, batch, _ in _batches((None, (text,)) for text in texts):
+        try:
+            yield from tokenizer.encode_batch(batch)
+        except UnknownCharacterError:  # so that it is raised in its text's turn
+            yield from map(tokenizer.encode, batch)
+
+
 def _batches(items: Iterable[tuple[Note, Sequence[str]]]) -> Iterator[tuple[list[Note], list[str], int]]:
     notes: list[Note] = []
     texts: list[str] = []

@@ -1,22 +1,22 @@
-"""Rows of JSON Lines, JSON and Parquet files, which DuckDB streams, and of CSV and TSV files.
+"""The rows of a file, whatever its format.
 
-DuckDB does not parse the last two. Its strict mode refuses mixed line endings, its lenient mode drops text without a
-word, and both count records where users need lines.
+DuckDB streams JSON and Parquet. Python's own parsers read JSON Lines, CSV and TSV, and can name a bad line. DuckDB
+takes longer to start than a small file takes to read; of CSV, its strict mode refuses mixed line endings, and its
+lenient mode drops text without a word.
 """
 
 import csv
 import glob
 import json
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotloop.data.sources import COMPRESSIONS, file_format, is_compressed, read_blocks, read_lines
+from hotloop.data.sources import COMPRESSIONS, file_format, read_blocks, read_lines
 from hotloop.errors import UserError
 
 LARGEST_ROW = 16 << 20  # DuckDB's buffers are a multiple of this
@@ -32,12 +32,13 @@ _SETTINGS: dict[str, Any] = {
 }
 # A number keeps its spelling, and the NaN that pandas writes for an empty cell is no value.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_SURROGATE = re.compile(r"\\u[dD]")
 
 
 class Row(NamedTuple):
     fields: dict[str, Any]  # by `field_name`. Numbers are text
     number: int
-    place: Callable[[int], str]  # of that number, in words. It may read the file again
+    place: Callable[[int], str]  # of that number, in words
 
     def field(self, name: str, kind: Any) -> Any:
         if not isinstance(self.fields.get(name), kind):
@@ -92,7 +93,7 @@ def _duckdb() -> tuple[Any, type[Exception]]:
     try:
         import duckdb
     except ImportError as error:
-        raise UserError("JSON Lines, JSON and Parquet are read with DuckDB. Run `pip install duckdb`.") from error
+        raise UserError("JSON and Parquet are read with DuckDB. Run `pip install duckdb`.") from error
     return duckdb.connect(config=_SETTINGS), duckdb.Error
 
 
@@ -115,23 +116,26 @@ def _refusal(file: Path, error: Exception, fix: str) -> UserError:
     return UserError(f"{file} cannot be read ({str(error).strip().splitlines()[0][:200]}). {fix}")
 
 
-def _objects(file: Path, **options: Any) -> Iterator[Any]:
-    options["compression"] = COMPRESSIONS.get(file.suffix.lower(), "uncompressed")
-    yield from map(_decoded, _query(file, "FROM read_json_objects({})", **options))
-    if is_compressed(file):  # DuckDB overlooks gzip's checksum, and a zstd stream that is cut short
-        deque(read_blocks(file), 0)
+def _objects(file: Path, largest: int) -> Iterator[Any]:
+    compression = COMPRESSIONS.get(file.suffix.lower(), "uncompressed")
+    options = {"format": "auto", "maximum_object_size": largest, "compression": compression}
+    return map(_decoded, _query(file, "FROM read_json_objects({})", **options))
 
 
 def _decoded(text: str | None) -> Any:
+    """None unless `text` is JSON, and its strings are text: an escape can also spell half a character."""
     try:
-        return text and _JSON.raw_decode(text)[0]
+        value = text and _JSON.decode(text)
+        if text and _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return None
+    return value
 
 
-def _as_rows(values: Iterator[Any], place: Callable[[int], str]) -> Iterator[Row]:
+def _as_rows(numbered: Iterable[tuple[int, Any]], place: Callable[[int], str]) -> Iterator[Row]:
     names = None
-    for number, value in enumerate(values):
+    for number, value in numbered:
         if not isinstance(value, dict):
             raise UserError(f"{place(number)}: this is not a JSON object with valid text. Mend or remove it.")
         if value.keys() != names:  # or else they are the last row's, and in the right form already
@@ -144,29 +148,24 @@ def _by_number(file: Path, number: int) -> str:
     return f"{file}, row {number + 1}"
 
 
+def _by_line(file: Path, number: int) -> str:
+    return f"{file}, line {number}"
+
+
 def _parquet(file: Path, _: Collection[str]) -> Iterator[Row]:
     # Some writers store text as bytes, which to_json would escape.
     cell = "if(typeof(COLUMNS(*)) = 'BLOB', to_json(try(decode(try_cast(COLUMNS(*) AS BLOB)))), to_json(COLUMNS(*)))"
     table = rf"SELECT {cell} AS '\0' FROM read_parquet({{}})"
     texts = _query(file, f"SELECT to_json(hotloop_row) FROM ({table}) hotloop_row")
     try:
-        yield from _as_rows(map(_decoded, texts), partial(_by_number, file))
+        yield from _as_rows(enumerate(map(_decoded, texts)), partial(_by_number, file))
     except _UnreadableError as error:
         raise _refusal(file, error, "Write or fetch it again.") from error
 
 
 def _lines(file: Path, _: Collection[str]) -> Iterator[Row]:
-    def place(number: int) -> str:
-        filled = (at for at, line in enumerate(read_lines(file), 1) if line.strip(" \t\v\f"))
-        return f"{file}, line {next(islice(filled, number, None))}"
-
-    # With ignore_errors a bad line comes as NULL, in its place.
-    values = _objects(file, format="newline_delimited", ignore_errors=True, maximum_object_size=LARGEST_ROW)
-    try:
-        yield from _as_rows(values, place)
-    except _UnreadableError as error:
-        fix = f"Give a whole file with an object a line, each under {LARGEST_ROW >> 20} MiB."
-        raise _refusal(file, error, fix) from error
+    values = ((number, _decoded(line)) for number, line in enumerate(read_lines(file), 1) if line.strip())
+    return _as_rows(values, partial(_by_line, file))
 
 
 def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
@@ -182,14 +181,15 @@ def _json(file: Path, names: Collection[str]) -> Iterator[Row]:
         return value[lists[0]] if lists else [value]
 
     largest = LARGEST_ROW if _starts_array(file) else LARGEST_WRAPPER
-    rows = (row for value in _objects(file, format="auto", maximum_object_size=largest) for row in unwrapped(value))
+    rows = (row for value in _objects(file, largest) for row in unwrapped(value))
     try:
-        yield from _as_rows(rows, partial(_by_number, file))
+        yield from _as_rows(enumerate(rows), partial(_by_number, file))
     except _UnreadableError as error:
         if "maximum_object_size" in str(error):
             raise UserError(f"{file} has an object of over {largest >> 20} MiB. Save it as JSON Lines.") from error
         _name_bad_line(file)
         raise _refusal(file, error, "Mend it, or save it as JSON Lines.") from error
+    # This pass also notices a wrong gzip checksum, and a zstd stream that is cut short, which DuckDB overlooks.
     ends = (text[-1] for block in read_blocks(file) if (text := block.rstrip()))
     if "".join(ends).endswith((",", "[")):  # DuckDB takes an array that is cut short after a row for a whole one
         _name_bad_line(file)
@@ -226,11 +226,7 @@ def _table(file: Path, names: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     lines = (line + "\n" for line in islice(read_lines(file), skip, None))
     records = csv.reader(lines, delimiter=delimiter, skipinitialspace=f"{delimiter} " in header, strict=True)
-    line = skip + 1
-
-    def place(number: int) -> str:
-        return f"{file}, line {number}"
-
+    line, place = skip + 1, partial(_by_line, file)
     try:
         columns = [field_name(cell) for cell in next(records, [])]
         if twice := next((name for name in names if columns.count(name) > 1), None):

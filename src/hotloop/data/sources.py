@@ -122,9 +122,9 @@ def read_lines(path: Path) -> Iterator[str]:
     open_line: list[str] = []
     for block in read_blocks(path):
         *ended, rest = block.split("\n")
-        for line in ended:
-            yield "".join([*open_line, line])
-            open_line.clear()
+        if ended:
+            ended[0], open_line = "".join([*open_line, ended[0]]), []
+        yield from ended
         open_line.append(rest)
     if last := "".join(open_line):
         yield last

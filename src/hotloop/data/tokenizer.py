@@ -64,17 +64,19 @@ class Tokenizer:
         self.definition = json.dumps(fields, ensure_ascii=False)
         self._backend = self._encoder = _backend(self.definition)
 
-        ids: dict[str, int] = self._backend.get_vocab()
-        added = {token["content"] for token in fields.get("added_tokens", [])}
+        added = {token.content: at for at, token in self._backend.get_added_tokens_decoder().items()}
         ends = (*_END_OF_TEXT_NAMES, (special_tokens or {}).get("eos_token"), "[SEP]")
         end = next((name for name in ends if name in added), None)
         self.special_tokens = ({"bos_token": end, "eos_token": end} if end else {}) | dict(special_tokens or {})
         self.chat_template = chat_template
-        self.size: int = max(ids.values()) + 1
-        self.end_of_text: int | None = ids[end] if end else None
+        learnt = model["vocab"]  # Unigram has a list
+        self.size: int = (
+            max([*(learnt.values() if isinstance(learnt, dict) else [len(learnt) - 1]), *added.values()]) + 1
+        )
+        self.end_of_text: int | None = added[end] if end else None
         self.end_name = self.marker = end or ""
-        self.added: set[int] = set(self._backend.get_added_tokens_decoder())
-        self.unknown: int | None = ids.get(model.get("unk_token"), model.get("unk_id"))
+        self.added: set[int] = set(added.values())
+        self.unknown: int | None = self.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         self.joins_characters: bool = model.get("merges") != []
 
     @property
@@ -110,6 +112,10 @@ class Tokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
 
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
@@ -240,12 +246,10 @@ def _configured(definition: str, config: dict[str, Any]) -> Tokenizer:
     if not isinstance(template, str | None):
         raise ValueError("its chat_template is not text")
     tokenizer = Tokenizer(definition, named, template)
-    known = {token["content"] for token in json.loads(definition).get("added_tokens", [])}
-    if missing := [token for token in wanted if token.content not in known]:
+    if missing := [token for token in wanted if tokenizer.id_of(token.content) not in tokenizer.added]:
         tokenizer = tokenizer.with_tokens(missing)
-    ids = tokenizer.vocabulary()
     for token, fields in listed.items():
-        if ids[fields["content"]] != token:
+        if tokenizer.id_of(fields["content"]) != token:
             raise ValueError(f"the added token {fields['content']!r} does not get its id, {token}")
     return tokenizer.with_plain_end(bool(config.get("plain_end_of_text") or config.get("split_special_tokens")))
 

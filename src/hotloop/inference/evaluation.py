@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from hotloop.data.batches import target_count
 from hotloop.data.corpus import Corpus
+from hotloop.data.encoding import encode_each
 from hotloop.data.examples import Examples
 from hotloop.data.loading import load_data
-from hotloop.data.rows import read_rows
+from hotloop.data.rows import Row, read_rows
 from hotloop.data.sources import TEST, find_files, split_validation
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
@@ -26,9 +27,8 @@ Figures = dict[str, Any]
 Measured = tuple[float, int, int, str]  # the total loss, of how many tokens and bytes, and the protocol
 
 
-def continuation(tokenizer: Tokenizer, before: list[int], text: str, context: int) -> Passage:
-    """`text` is tokenised by itself. What does not fit the context is cut from the start of `before`."""
-    ids = tokenizer.encode(text)
+def continuation(before: list[int], ids: list[int], text: str, context: int) -> Passage:
+    """`ids` are those of `text` by itself. What does not fit the context is cut from the start of `before`."""
     if not 0 < len(ids) <= context:
         raise UserError(f"A continuation must have 1 to {context:,} tokens, not {len(ids):,}: {text[:40]!r}.")
     return Passage((before + ids)[-context - 1 :], len(ids))
@@ -105,14 +105,26 @@ def _windows(score: Shown, tokenizer: Tokenizer, context: int, corpus: Corpus, o
     return total, end - 1, size, protocol + "every token but the first is scored once"
 
 
+def _continuations(questions: list[tuple[Row, list[str]]], tokenizer: Tokenizer, context: int) -> list[Passage]:
+    """Each question has a text, and then one or more continuations of it."""
+    passages, encoded = [], encode_each((text for _, texts in questions for text in texts), tokenizer)
+    for row, (_, *endings) in questions:
+        with row.blamed():
+            if not (before := next(encoded)):
+                raise UserError("there is no text to continue. Mend or remove that line.")
+            passages += [continuation(before, next(encoded), ending, context) for ending in endings]
+    return passages
+
+
 def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
-    passages = []
+    questions = []
     for row in islice(read_rows(data, ["text"]), options.limit):
         with row.blamed():
             before, space, word = row.field("text", str).rpartition(" ")
-            if not (word and (ids := tokenizer.encode(before))):
+            if not (before and word):
                 raise UserError("the text must end with a word, after a space. Mend or remove that line.")
-            passages.append(continuation(tokenizer, ids, space + word, context))
+        questions.append((row, [before, space + word]))
+    passages = _continuations(questions, tokenizer, context)
     scored = list(zip(passages, score(passages, len(passages), 1), strict=True))
     correct = sum(scores.top_ids[:, 0].tolist() == passage.ids[-passage.scored :] for passage, scores in scored)
     return {
@@ -126,17 +138,18 @@ def _lambada(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Pa
 
 
 def _hellaswag(score: Shown, tokenizer: Tokenizer, context: int, data: Sequence[Path], options: Evaluation) -> Figures:
-    passages, examples = [], []
+    questions, examples = [], []
     for row in islice(read_rows(data, ["ctx"]), options.limit):
         with row.blamed():
-            ids, endings = tokenizer.encode(row.field("ctx", str)), row.field("endings", list)
-            if not (ids and endings and all(isinstance(ending, str) for ending in endings)):
+            before, endings = row.field("ctx", str), row.field("endings", list)
+            if not (before and endings and all(isinstance(ending, str) for ending in endings)):
                 raise UserError("'ctx' must be text, and 'endings' a list of texts. Mend or remove that line.")
             label = str(row.fields.get("label", "")).removesuffix(".0")  # as pandas may write it
             if label not in map(str, range(len(endings))):
                 raise UserError(f"the label {label!r} names no ending. The test split has none: use val.")
-            passages += [continuation(tokenizer, ids, f" {ending}", context) for ending in endings]
+        questions.append((row, [before, *(f" {ending}" for ending in endings)]))
         examples.append((len(endings), int(label)))
+    passages = _continuations(questions, tokenizer, context)
     scores = iter(score(passages, len(passages)))
     choices = [([each.logprobs for each in islice(scores, count)], label) for count, label in examples]
     by_mean, by_sum = (

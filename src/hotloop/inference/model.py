@@ -14,6 +14,7 @@ import torch
 
 from hotloop.checkpoint.source import Source
 from hotloop.data.chat_template import render, turn_ends
+from hotloop.data.encoding import encode_each
 from hotloop.data.sources import Paths, as_list
 from hotloop.errors import DeviceError, UserError
 from hotloop.inference import evaluation
@@ -113,15 +114,15 @@ class Model:
 
     def score(self, contexts: Sequence[str], continuations: Sequence[str]) -> list[float]:
         """The log-probability of each continuation after its context."""
-        if not all(isinstance(x, list | tuple) for x in (contexts, continuations)) or len(contexts) != len(
-            continuations
-        ):
+        are_lists = isinstance(contexts, list | tuple) and isinstance(continuations, list | tuple)
+        if not are_lists or len(contexts) != len(continuations):
             raise UserError("score takes two lists of equal length: the contexts, and their continuations.")
         if not all(isinstance(text, str) for text in (*contexts, *continuations)):
             raise UserError("score takes texts as contexts and continuations.")
+        encoded = (encode_each(texts, self.tokenizer) for texts in (contexts, continuations))
         passages = [
-            evaluation.continuation(self.tokenizer, ids or self._empty_prompt(), text, self.config.context)
-            for ids, text in zip(self.tokenizer.encode_batch(contexts), continuations, strict=True)
+            evaluation.continuation(before or self._empty_prompt(), ids, text, self.config.context)
+            for before, ids, text in zip(*encoded, continuations, strict=True)
         ]
         return [float(scores.logprobs.sum(dtype=float)) for scores in self.scores(passages)]
 
