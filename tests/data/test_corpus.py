@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from hotloop.data import encoding
 from hotloop.data.corpus import Corpus, load_corpus
+from hotloop.data.encoding import encode_each
 from hotloop.data.tokenizer import Tokenizer, load_tokenizer
 from hotloop.errors import UserError
 
@@ -139,3 +140,10 @@ def test_a_bad_token_file_is_explained(write, name):
     contents, cause = BAD_FILES[name]
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
         load_corpus([write(name, contents)], BYTES)
+
+
+def test_of_many_texts_an_unknown_character_is_refused_in_its_turn(write):
+    encoded = encode_each(["ab", "ba", "c"], load_tokenizer("chars", [write("a.txt", b"ab")]))
+    assert [next(encoded), next(encoded)] == [[0, 1], [1, 0]]
+    with pytest.raises(UserError, match="no token for 'c'"):
+        next(encoded)

@@ -79,12 +79,10 @@ def test_one_column_is_never_split(write):
     assert contents(write("a.csv", b'text\na;b|c\n"d,e"\nf, g\n')) == ["a;b|c", "d,e", "f, g"]
 
 
-@pytest.mark.parametrize(
-    "name", ["a[1].jsonl", "*.jsonl", "a?.jsonl", "it's'); --.jsonl", "text=x/a1.jsonl", "s3:a.json"]
-)
+@pytest.mark.parametrize("name", ["a[1].json", "*.json", "a?.json", "it's'); --.json", "text=x/a1.json", "s3:a.json"])
 def test_a_name_is_only_a_name(write, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    write("a1.jsonl", [{"text": "another file"}])
+    write("a1.json", [{"text": "another file"}])
     write(name, [{"text": "this file"}])
     assert contents(Path(name)) == ["this file"]
 
@@ -128,6 +126,8 @@ GOOD = b'{"text": "a"}\n'
 BAD = {
     "syntax.jsonl": (GOOD + b"\n" + GOOD[:-3] + b"\n" + GOOD, "line 3: this is not a JSON object"),
     "late.jsonl": (GOOD * 5000 + b"\n[1]\n", "line 5002: this is not a JSON object"),
+    "twice.jsonl": (GOOD + GOOD[:-1] + GOOD, "line 2: this is not a JSON object"),
+    "half-emoji.jsonl": (rb'{"text": "\ud83d\ude00"}' + b"\n" + rb'{"text": "\uDE00"}', "line 2: .*valid text"),
     "latin.jsonl": (GOOD * 5000 + b'{"text": "\xe9"}', "line 5001: this is not UTF-8"),
     "nested.jsonl": (GOOD + b'{"text": {"a": 1}}', "line 2: 'text' holds a list or an object"),
     "two.jsonl": (b'{"prompt": 1, "question": 2, "answer": 3}', "'prompt', 'question', 'answer'.\n.*--prompt-field"),
@@ -136,6 +136,8 @@ BAD = {
     "turns.jsonl": (b'{"messages": ["a"]}', "line 1: 'messages' must be a list of objects"),
     "sum.jsonl.gz": (gzip.compress(GOOD * 9000)[:-8] + bytes(8), "cannot be"),
     "cut.jsonl.zst": (zstd.compress(GOOD * 9000) + zstd.compress(GOOD)[:-20], "cannot be"),
+    "sum.json.gz": (gzip.compress(GOOD * 9000)[:-8] + bytes(8), "cannot be"),
+    "cut.json.zst": (zstd.compress(GOOD * 9000) + zstd.compress(GOOD)[:-20], "cannot be"),
     "syntax.json": (b'[{"text": "a"},\n\n{"text": }]', "line 3: this is not valid JSON"),
     "cut.json": (b'[{"text": "a"},\n', "line 2: this is not valid JSON"),
     "two.json": (b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "rows under train and test"),

@@ -7,8 +7,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from transformers import AutoTokenizer
 
 import hotloop
+from hotloop.data.chat_template import render, turn_ends
 from hotloop.errors import UserError
-from hotloop.serving.chat import Chat, load_chat
+from hotloop.serving.app import can_chat
 
 MESSAGES = [
     {"role": "system", "content": "<é>"},
@@ -58,17 +59,17 @@ def test_template_may_refuse_messages(chat):
 def test_special_tokens_are_those_of_transformers(own_folder):
     path = own_folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"bos_token": "^", "eos_token": "$"}))
-    chat, theirs = load_chat(hotloop.load(own_folder, device="cpu")), AutoTokenizer.from_pretrained(own_folder)
-    assert chat.prompt(MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
-    assert chat.stops == ["$"]
+    ours, theirs = hotloop.load(own_folder, device="cpu").tokenizer, AutoTokenizer.from_pretrained(own_folder)
+    assert render(ours, MESSAGES) == theirs.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
+    assert turn_ends(ours) == ["$"]
 
 
 def test_template_runs_in_the_sandbox(model):
     with pytest.raises(UserError, match="unsafe"):
-        Chat(model.tokenizer.with_template("{{ messages.append(1) }}")).prompt([])
+        render(model.tokenizer.with_template("{{ messages.append(1) }}"), [])
 
 
 def test_broken_template_turns_chat_off_and_says_so(own_folder, caplog):
     (own_folder / "chat_template.jinja").write_text("{% if %}")
-    assert load_chat(hotloop.load(own_folder, device="cpu")) is None
+    assert not can_chat(hotloop.load(own_folder, device="cpu"))
     assert "Serving without chat" in caplog.text

@@ -5,9 +5,14 @@ from functools import partial
 import openai
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from openai.types import Completion, Model
 
 from benchmarks.serving import events, from_clients, mixed_requests, post
+from hotloop.data.tokenizer import load_tokenizer
+from hotloop.inference.text import TextStream
+from hotloop.serving.logprobs import Spelling, Transcript
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # as OpenAI regards this endpoint
 
@@ -131,3 +136,13 @@ def test_models(client):
 def test_every_valid_request_is_answered_among_bad_and_abandoned_ones(server):
     assert set(from_clients(server, 16, mixed_requests(150, seed=0))) == {"answered", "refused", "left"}
     server.wait_until_idle()
+
+
+@given(st.lists(st.sampled_from([b"a", b" ", "é".encode(), "😀".encode(), b"\xc3", b"\xa9"]), max_size=12))
+def test_offsets_are_those_of_decoding_token_by_token(parts):
+    tokenizer, tokens, expected = load_tokenizer("bytes", []), list(b"".join(parts)), []
+    stream = TextStream(tokenizer)
+    for token in tokens:
+        expected.append(stream.length)
+        stream.add([token])
+    assert Transcript(Spelling(tokenizer), []).logprobs(tokens, [None] * len(tokens))["text_offset"] == expected

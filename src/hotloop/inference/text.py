@@ -18,6 +18,11 @@ class TextStream:
         self.length = 0  # of all that has been decoded
         self.stopped = False
 
+    @property
+    def is_between_characters(self) -> bool:
+        """Some text has come, and none of it waits for the rest of a character."""
+        return bool(self._anchor) and not self._undecoded
+
     def add(self, tokens: Sequence[int], last: bool = False) -> str:
         """The text that is now certain. After a stop, which is not part of the text, `stopped` is set."""
         self._undecoded += tokens

@@ -1,6 +1,7 @@
 """The routes: from an HTTP request to a job, and from its reply to the response."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -15,10 +16,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hotloop.data.chat_template import compiled, render, turn_ends
 from hotloop.errors import UserError
 from hotloop.inference.model import Model
 from hotloop.inference.request import Question
-from hotloop.serving.chat import load_chat
 from hotloop.serving.errors import ApiError, bad_field, failure
 from hotloop.serving.guards import check_caller, read_body
 from hotloop.serving.job import Job
@@ -27,6 +28,8 @@ from hotloop.serving.options import MOST_CHOICES, MOST_LOGPROBS, Serving
 from hotloop.serving.replies import ChatReply, CompletionReply, Reply
 from hotloop.serving.schema import Body, ChatBody, CompletionBody
 from hotloop.serving.worker import Worker
+
+log = logging.getLogger("hotloop")
 
 T = TypeVar("T")
 
@@ -37,8 +40,7 @@ class Api:
     def __init__(self, model: Model, options: Serving, key: str | None) -> None:
         self._model, self._options, self._key = model, options, key
         self.name, self._created = options.name or model.source.name, int(time.time())
-
-        self._chat, self._spelling = load_chat(model), Spelling(model.tokenizer)
+        self._can_chat, self._spelling = can_chat(model), Spelling(model.tokenizer)
         self._worker = Worker(model, options.queue)
         routes = [
             Route("/v1/completions", partial(self._generate, self._plan_completion), methods=["POST"]),
@@ -94,16 +96,16 @@ class Api:
         return body, self._reply(CompletionReply, job)
 
     def _plan_chat(self, raw: bytearray) -> tuple[Body, Reply]:
-        if not self._chat:
+        if not self._can_chat:
             raise ApiError(400, f"{self.name} has no chat template. Use /v1/completions.", "model")
         body = ChatBody.parse(raw)
         self._check_body(body, 1)
         try:
-            prompt = self._model.ids(self._chat.prompt([message.plain() for message in body.messages]))
+            prompt = self._model.ids(render(self._model.tokenizer, [message.plain() for message in body.messages]))
         except UserError as error:
             raise bad_field("messages", error) from error
         most = self._model.config.context if body.max_completion_tokens is None else body.max_completion_tokens
-        sampling = body.sampling(most, *self._chat.stops)
+        sampling = body.sampling(most, *turn_ends(self._model.tokenizer))
         job = Job([Question(prompt)], body.n, sampling, body.top_logprobs if body.logprobs else None, echo=False)
         return body, self._reply(ChatReply, job)
 
@@ -116,6 +118,14 @@ class Api:
         if job.logprobs_at_most(self._model.config.context) > MOST_LOGPROBS:
             raise bad_field("logprobs", f"The answer could hold more than {MOST_LOGPROBS:,}. Split the request.")
         return kind(job, self.name, self._spelling)
+
+
+def can_chat(model: Model) -> bool:
+    try:
+        return bool(model.tokenizer.chat_template and compiled(model.tokenizer.chat_template))
+    except UserError as error:
+        log.warning(f"Serving without chat. {error}")
+        return False
 
 
 async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:

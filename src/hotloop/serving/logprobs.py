@@ -1,6 +1,7 @@
 """Likelihoods in the two forms that the API has for them."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from hotloop.data.tokenizer import Tokenizer
@@ -13,16 +14,14 @@ class Spelling:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._texts: dict[int, str | None] = {}
+        self.text, self.name = cache(self._text), cache(self._name)
 
-    def text(self, token: int) -> str | None:
+    def _text(self, token: int) -> str | None:
         """None for a token that holds part of a character."""
-        if token not in self._texts:
-            text = TextStream(self.tokenizer, before=[token]).add([token], last=True)  # keeps a leading space
-            self._texts[token] = text if text and "\ufffd" not in text else None
-        return self._texts[token]
+        text = TextStream(self.tokenizer, before=[token]).add([token], last=True)  # keeps a leading space
+        return text if text and "\ufffd" not in text else None
 
-    def name(self, token: int) -> str:
+    def _name(self, token: int) -> str:
         return self.text(token) or f"token_id:{token}"
 
 
@@ -32,6 +31,7 @@ class Transcript:
     def __init__(self, spelling: Spelling, unlisted: list[int]) -> None:
         self._spelling, self._text = spelling, TextStream(spelling.tokenizer)
         self._text.add(unlisted)
+        self._passed_over = 0  # characters of the tokens that needed no decoding
 
     def logprobs(self, tokens: list[int], likelihoods: Sequence[Likelihood | None]) -> dict[str, Any]:
         """A prompt's first token has no likelihood. One beyond the tokens is that of end-of-text."""
@@ -41,10 +41,13 @@ class Transcript:
             tokens = [*tokens, end_of_text]
         offsets = []
         for token in tokens:
-            offsets.append(self._text.length)
-            self._text.add([token])
+            offsets.append(self._text.length + self._passed_over)
+            if self._text.is_between_characters and (text := self._spelling.text(token)):
+                self._passed_over += len(text)
+            else:
+                self._text.add([token])
         return {
-            "tokens": [self._spelling.name(token) for token in tokens],
+            "tokens": list(map(self._spelling.name, tokens)),
             "token_logprobs": [each.logprob if each else None for each in likelihoods],
             "top_logprobs": [
                 self._top(token, each) if each else None for token, each in zip(tokens, likelihoods, strict=True)
