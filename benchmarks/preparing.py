@@ -25,7 +25,8 @@ import tokenizers
 from hotloop import preparing
 from hotloop.data.fields import BY_NAME, read_contents
 from hotloop.data.prompts import Prompter
-from hotloop.data.sources import is_row_file, read_blocks
+from hotloop.data.reading import read_blocks
+from hotloop.data.sources import is_row_file
 from hotloop.data.tokenizer import load_tokenizer
 
 

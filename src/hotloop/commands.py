@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hotloop
-from hotloop.data.sources import read_lines
+from hotloop.data.reading import read_lines
 from hotloop.errors import UserError
 from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.serving.options import Serving

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from hotloop.data.sources import find_files, read_blocks
+from hotloop.data.reading import read_blocks
+from hotloop.data.sources import find_files
 from hotloop.errors import UserError
 
 

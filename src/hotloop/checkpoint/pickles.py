@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotloop.data.sources import reading
+from hotloop.data.reading import reading
 from hotloop.errors import UserError
 
 _ZIP = b"PK\x03\x04"

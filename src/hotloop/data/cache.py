@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from hotloop.data.sources import reading
+from hotloop.data.reading import reading
 from hotloop.errors import UserError
 from hotloop.files import cache_folder, replacing
 

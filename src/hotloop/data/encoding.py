@@ -10,7 +10,8 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from hotloop.data.fields import Fields, read_texts
-from hotloop.data.sources import file_format, is_compressed
+from hotloop.data.reading import is_compressed
+from hotloop.data.sources import file_format
 from hotloop.data.tokenizer import Tokenizer, UnknownCharacterError
 from hotloop.errors import UserError
 

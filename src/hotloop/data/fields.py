@@ -7,8 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotloop.data.reading import BLOCK_CHARACTERS, read_blocks
 from hotloop.data.rows import Row, field_name, read_rows
-from hotloop.data.sources import BLOCK_CHARACTERS, is_row_file, is_token_file, read_blocks
+from hotloop.data.sources import is_row_file, is_token_file
 from hotloop.errors import UserError
 
 Messages = list[tuple[str, str]]  # role and content

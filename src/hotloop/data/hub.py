@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hotloop.data.sources import read_blocks, reading
+from hotloop.data.reading import read_blocks, reading
 from hotloop.errors import UserError
 
 log = logging.getLogger("hotloop")

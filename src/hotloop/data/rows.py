@@ -16,7 +16,8 @@ from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotloop.data.sources import COMPRESSIONS, file_format, read_blocks, read_lines
+from hotloop.data.reading import COMPRESSIONS, read_blocks, read_lines
+from hotloop.data.sources import file_format
 from hotloop.errors import UserError
 
 LARGEST_ROW = 16 << 20  # DuckDB's buffers are a multiple of this

@@ -1,31 +1,22 @@
-"""Finds the user's data files and reads the text ones."""
+"""Finds the user's data files, and tells by their names what they hold and which are for validation."""
 
 import codecs
 import glob
-import gzip
-import importlib
-import io
 import logging
 import os
 import re
-import sys
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
+from hotloop.data.reading import is_compressed, read_blocks, reading, unpacked
 from hotloop.errors import UserError
 
 log = logging.getLogger("hotloop")
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-BLOCK_CHARACTERS = 1 << 16
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 PREPARED = "hotloop-data.json"  # marks a folder that `hotloop prepare` wrote
 CHARACTER_TABLE = "meta.pkl"  # nanoGPT's
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TOKEN_FORMATS = (".bin", ".npy", ".examples")
 _REFUSED = {
@@ -45,10 +36,6 @@ def as_list(paths: Paths) -> list[str]:
 def file_format(path: Path) -> str:
     """The suffix in lower case, or for a compressed file the one before it."""
     return (Path(path.stem) if is_compressed(path) else path).suffix.lower()
-
-
-def is_compressed(path: Path) -> bool:
-    return path.suffix.lower() in COMPRESSIONS
 
 
 def is_token_file(path: Path) -> bool:
@@ -102,54 +89,6 @@ def find_files(patterns: Sequence[str | Path]) -> list[Path]:
         for file in _usable_files(pattern):
             found.setdefault(file.resolve(), file)
     return list(found.values())
-
-
-def read_blocks(path: Path) -> Iterator[str]:
-    """The text of a UTF-8 file, compressed or not, in blocks, with no byte-order mark and LF as line ending."""
-    line = 1
-    # surrogateescape keeps a bad byte in its place, which lets the error name its line.
-    with _unpacked(path) as raw, io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape") as file:
-        while block := file.read(BLOCK_CHARACTERS):
-            if not block.isascii() and (bad := _UNDECODED_BYTE.search(block)):
-                line += block.count("\n", 0, bad.start())
-                raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8, or leave it out.")
-            line += block.count("\n")
-            yield block
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """The same text, line by line, without the line endings."""
-    open_line: list[str] = []
-    for block in read_blocks(path):
-        *ended, rest = block.split("\n")
-        if ended:
-            ended[0], open_line = "".join([*open_line, ended[0]]), []
-        yield from ended
-        open_line.append(rest)
-    if last := "".join(open_line):
-        yield last
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns the system's refusal to read `path` into a UserError."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-
-
-@contextmanager
-def _unpacked(path: Path) -> Iterator[BinaryIO]:
-    with reading(path), path.open("rb") as file:
-        if not is_compressed(path):
-            yield file
-            return
-        zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-        try:
-            yield (gzip if path.suffix.lower() == ".gz" else zstd).open(file)
-        except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            raise UserError(f"{path} cannot be unpacked ({error}). Write or fetch it again.") from error
 
 
 def _usable_files(pattern: str | Path) -> list[Path]:
@@ -211,7 +150,7 @@ def _flaw(path: Path) -> str | None:
             raise UserError(f"{path}: token files are used in place, so they cannot be compressed. Unpack it.")
         if is_token_file(path) or file_format(path) == ".parquet":
             return None if path.stat().st_size else "empty"
-    with _unpacked(path) as file:
+    with unpacked(path) as file:
         head = file.read(8192)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UserError(f"{path} is UTF-16 or UTF-32 text. Save the file as UTF-8.")

@@ -11,7 +11,8 @@ from hotloop.data.cache import cached
 from hotloop.data.encoding import encode_all, report
 from hotloop.data.fields import Fields, blocks, read_contents
 from hotloop.data.pieces import cut
-from hotloop.data.sources import BLOCK_CHARACTERS, is_row_file, read_blocks
+from hotloop.data.reading import BLOCK_CHARACTERS, read_blocks
+from hotloop.data.sources import is_row_file
 from hotloop.data.token_files import Tokens, id_type, map_tokens
 from hotloop.data.tokenizer import Tokenizer
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotloop.data.sources import reading
+from hotloop.data.reading import reading
 from hotloop.errors import UserError
 
 Tokens = NDArray[np.integer[Any]]

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from hotloop.data.cache import cached
 from hotloop.data.fields import BY_NAME, Fields
 from hotloop.data.hub import Repository, is_hub_name
-from hotloop.data.sources import is_token_file, read_blocks
+from hotloop.data.reading import read_blocks
+from hotloop.data.sources import is_token_file
 from hotloop.data.vocabulary import (
     END_OF_TEXT,
     NO_UNKNOWN_TOKEN,

@@ -9,7 +9,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hotloop.data.sources import Paths, as_list, read_blocks
+from hotloop.data.reading import read_blocks
+from hotloop.data.sources import Paths, as_list
 from hotloop.errors import UserError
 from hotloop.training.options import Options
 
