@@ -62,7 +62,7 @@ MISTAKES = {
     "text.txt --out .": "not an empty folder",
     "text.txt --out one.txt": "not an empty folder",
     "missing.txt --out one.txt/run": "Cannot write in one.txt",  # found before the data is looked at
-    "": "required: DATA",
+    "": "Give DATA",
 }
 
 

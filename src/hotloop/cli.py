@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from hotloop.errors import DeviceError, UserError
 from hotloop.inference.options import Evaluation, Loading, Sampling
 from hotloop.options import Checked, flag
 from hotloop.serving.options import Serving
+from hotloop.training.notes import notes_shown
 from hotloop.training.options import Options, Tuning
 
 _DATA = "files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, or tokens"
@@ -76,10 +76,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hotloop", description="Train GPT-2 on GPU kernels written in Python.")
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
-        "train", help="train or fine-tune a model", usage="%(prog)s DATA... --out DIR [options]", allow_abbrev=False
+        "train",
+        help="train or fine-tune a model",
+        usage="%(prog)s DATA... --out DIR [options]\n       %(prog)s --config FILE [options]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
     )
-    train.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
-    train.add_argument("--out", required=True, metavar="DIR", help="the run folder, which transformers loads as it is")
+    train.add_argument("data", nargs="*", metavar="DATA", help=_DATA)
+    train.add_argument("--out", metavar="DIR", help="the run folder, which transformers loads as it is")
+    train.add_argument("--config", metavar="FILE", help="TOML with any of data, out and the options; flags override it")
     _add_options(train, Options)
 
     prepare = commands.add_parser(
@@ -130,14 +135,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # the process is ours. Python would walk all of PyTorch's objects to start, and again to end
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         atexit.register(gc.freeze)
-    log, handler = logging.getLogger("hotloop"), logging.StreamHandler()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal's encoding lacks
     try:
         given = vars(_parser().parse_args(arguments))
-        RUN[given.pop("command")](**given)
+        with notes_shown():
+            RUN[given.pop("command")](**given)
     except (UserError, DeviceError) as error:
         print(f"hotloop: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -146,6 +149,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    finally:
-        log.removeHandler(handler)
     return 0

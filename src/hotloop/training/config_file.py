@@ -14,6 +14,8 @@ from hotloop.data.sources import Paths, as_list
 from hotloop.errors import UserError
 from hotloop.training.options import Options
 
+CONFIG = "train.toml"  # in a run folder
+_HEADING = "# `hotloop train --config` with this file resumes the run, and with another --out repeats it.\n"
 _KINDS = {"data": list, "out": str} | {each.name: each.metadata["kind"] for each in fields(Options)}
 
 
@@ -29,9 +31,7 @@ def config_text(data: Paths, options: Options) -> str:
     """For the run's own folder. What was left to hotloop is left out, so that the file names the very same run."""
     chosen = _anchored({"data": data} | options.given(), Path.cwd())
     lines = [f"{name.removesuffix('_')} = {_as_toml(value)}\n" for name, value in ({"out": "."} | chosen).items()]
-    return "# `hotloop train --config` with this file resumes the run, and with another --out repeats it.\n" + "".join(
-        lines
-    )
+    return "".join([_HEADING, *lines]).encode(errors="replace").decode()  # a path need not be Unicode, but TOML must
 
 
 def _as_toml(value: Any) -> str:
@@ -54,6 +54,8 @@ def _read(path: Path) -> dict[str, Any]:
         Options.of({name: value for name, value in stored.items() if name not in ("data", "out")})
     except UserError as error:
         raise UserError(f"In {path}: {error}") from error
+    if "out" in stored:
+        stored["out"] = path.parent / Path(stored["out"]).expanduser()
     return _anchored(stored, path.absolute().parent)
 
 
@@ -69,12 +71,12 @@ def _check_kind(name: str, value: Any) -> None:
 
 
 def _anchored(keywords: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """With every path made absolute. A model or tokenizer that is not in `base` keeps its name."""
+    """With the paths of all inputs made absolute. A model or tokenizer that is not in `base` keeps its name."""
     found = dict(keywords)
     for name, value in keywords.items():
         if name == "data" or (name == "val" and as_list(value) != ["none"]):
             found[name] = [_anchored_pattern(pattern, base) for pattern in as_list(value)]
-        elif name == "out" or (name in ("from_", "tokenizer") and _is_local(name, os.fspath(value), base)):
+        elif name in ("from_", "tokenizer") and _is_local(name, os.fspath(value), base):
             found[name] = str(base / Path(value).expanduser())
     return found
 

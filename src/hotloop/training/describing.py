@@ -27,6 +27,11 @@ def describe(budget: Budget, fit: Fit, data: Data | None) -> dict[str, str]:
     }
 
 
+def describe_weights(step: int, val_loss: float | None) -> str:
+    best = "" if val_loss is None else f", which have the best validation loss, {val_loss:.4f}"
+    return f"the weights of step {step:,}{best}"
+
+
 def as_text(lines: dict[str, str]) -> str:
     return "\n".join(f"{label}: {text}" for label, text in lines.items())
 

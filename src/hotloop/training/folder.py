@@ -2,16 +2,15 @@
 
 import json
 import logging
-import math
 import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import NamedTuple, Self, TextIO
+from typing import NamedTuple, Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -22,11 +21,16 @@ from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 from hotloop.files import sync, write_text
 from hotloop.model.config import ModelConfig
+from hotloop.training.card import Card
+from hotloop.training.chart import CHART, Chart
 from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Record, check_format
+from hotloop.training.config_file import CONFIG
+from hotloop.training.metrics import Metrics
 
 log = logging.getLogger("hotloop")
 
 SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
+SECONDS_BETWEEN_CHARTS = 10
 _RECORD, _METRICS, _LOCK = "hotloop.json", "metrics.jsonl", ".lock"
 _LEFT_BY_A_KILL = ".*.partial", ".tmp??????"  # the second is safetensors' own
 
@@ -36,6 +40,16 @@ class Kept(NamedTuple):
 
     step: int = 0
     val_loss: float | None = None
+
+
+class Papers(NamedTuple):
+    """What describes a run, and does not change while it trains."""
+
+    record: Record
+    model: ModelConfig
+    tokenizer: Tokenizer
+    config: str
+    card: Card
 
 
 class RunFolder:
@@ -48,11 +62,13 @@ class RunFolder:
         self.path, self.checkpoints, self.kept = path, Checkpoints(path / "checkpoints"), Kept()
         self._record: Record = {}
         self._closing, self._lock = ExitStack(), FileLock(path / _LOCK, thread_local=False)
-        self._metrics: TextIO | None = None
+        self._metrics: Metrics | None = None
+        self._card: Card | None = None
         self._writer = ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
-        self._written_at = time.monotonic()
+        self._written_at = self._drawn_at = time.monotonic()
         self._unwritten: Callable[[], None] | None = None
+        self._undrawn: Chart | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -60,6 +76,7 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         with self._closing, self._writer:
             self._write_weights()
+            self._draw()
             self.wait()
 
     def inspect(self) -> Record | None:
@@ -76,7 +93,7 @@ class RunFolder:
             return None
         self._hold()
         self._record, self.kept = self._read_record(), self._read_kept()
-        return {name: self._record[name] for name in ("identity", "checkpointed")}
+        return {name: self._record.get(name) for name in ("identity", "checkpointed", "wandb_id")}
 
     def _read_record(self) -> Record:
         with suppress(OSError, ValueError, TypeError, KeyError):
@@ -128,7 +145,7 @@ class RunFolder:
                 f"{free / 2**30:,.1f} free. Make room, or choose an --out on another disk."
             )
 
-    def begin(self, record: Record, step: int, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    def begin(self, papers: Papers, step: int) -> None:
         """Takes the folder for a run that goes on after `step`."""
         if not self._record:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -137,15 +154,13 @@ class RunFolder:
         for pattern in _LEFT_BY_A_KILL:
             for left in self.path.glob(pattern):
                 left.unlink()
-        self._note({"checkpointed": False} | self._record | record | self.kept._asdict())
-        write_description(self.path, config, tokenizer)
-        with (self.path / _METRICS).open("a+b") as file:
-            file.seek(0)
-            end = 0
-            while (line := file.readline()).endswith(b"\n") and _step_of(line) <= step:
-                end += len(line)
-            file.truncate(end)
-        self._metrics = self._closing.enter_context((self.path / _METRICS).open("a", buffering=1))
+        self._note({"checkpointed": False} | self._record | papers.record | self.kept._asdict())
+        write_description(self.path, papers.model, papers.tokenizer)
+        write_text(self.path / CONFIG, papers.config)
+        self._metrics = self._closing.enter_context(closing(Metrics(self.path / _METRICS, step)))
+        self._card = papers.card
+        if self.kept.step:
+            papers.card.write(self.path, *self.kept)
 
     def _note(self, changes: Record) -> None:
         self._record = {"format": FORMAT_VERSION} | self._record | changes
@@ -157,9 +172,11 @@ class RunFolder:
             self._writing.pop(0).result()
 
     def log(self, metrics: Record) -> None:
-        """JSON has no NaN or infinity, so a figure that is not finite is written as null."""
         assert self._metrics
-        self._metrics.write(json.dumps({name: x if math.isfinite(x) else None for name, x in metrics.items()}) + "\n")
+        self._metrics.add(metrics)
+        self._undrawn = self._metrics.chart
+        if time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_CHARTS:
+            self._draw()
         self.wait(block=False)
         if time.monotonic() - self._written_at >= SECONDS_BETWEEN_WRITES:
             self._write_weights()
@@ -175,6 +192,8 @@ class RunFolder:
         def write() -> None:
             write_weights(self.path, weights, *kept)
             self._note(kept._asdict())
+            assert self._card
+            self._card.write(self.path, *kept)
 
         self.kept, self._unwritten = kept, write
 
@@ -182,6 +201,11 @@ class RunFolder:
         if self._unwritten:
             self._writing.append(self._writer.submit(self._unwritten))
             self._unwritten, self._written_at = None, time.monotonic()
+
+    def _draw(self) -> None:
+        if self._undrawn:
+            self._writing.append(self._writer.submit(write_text, self.path / CHART, self._undrawn.svg()))
+            self._undrawn, self._drawn_at = None, time.monotonic()
 
     def save(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
         """A checkpoint. Resuming will not make the weights and metrics before it again, so those come first."""
@@ -196,10 +220,4 @@ class RunFolder:
             self._note({"checkpointed": True})
 
         self._writing.append(self._writer.submit(write))
-
-
-def _step_of(line: bytes) -> float:
-    try:
-        return int(json.loads(line)["step"])
-    except (ValueError, TypeError, KeyError):  # not ours, or damaged: it stays
-        return 0
+        self._draw()

@@ -2,18 +2,16 @@
 
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from hotloop.data.batches import validation_batches
 from hotloop.errors import UserError
-from hotloop.training.checkpoints import Record
-from hotloop.training.folder import Kept, RunFolder
+from hotloop.training.folder import Kept, Papers, RunFolder
+from hotloop.training.interrupts import interrupts_deferred
+from hotloop.training.listeners import Listeners
 from hotloop.training.options import Options
 from hotloop.training.progress import Progress
 from hotloop.training.recipe import Data, Recipe
@@ -25,30 +23,6 @@ from hotloop.training.step import Outcome, Step
 _MOST_SKIPPED_IN_A_ROW = 20
 _SPIKE = 10  # times the recent gradient norm
 _SECONDS_BETWEEN_SAMPLES = 60
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[threading.Event]:
-    """SIGTERM and the first Ctrl-C only set the event, so that the loop can stop between two steps.
-
-    SIGTERM may well come twice: from a scheduler, and again from torchrun.
-    """
-    asked = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield asked
-        return
-
-    def ask(number: int, _: object) -> None:
-        asked.set()
-        if number == signal.SIGINT:
-            signal.signal(number, before[number])
-
-    before: dict[int, Any] = {number: signal.signal(number, ask) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield asked
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def is_over(recipe: Recipe, standing: Standing, patience: int | None) -> bool:
@@ -75,6 +49,7 @@ class Loop:
     folder: RunFolder
     saver: Saver
     progress: Progress
+    listeners: Listeners
     standing: Standing
     kept: Kept
 
@@ -82,31 +57,33 @@ class Loop:
         self._group, self._resumed_at = self.step.optimizer.group, self.standing.step
         self._began, self._sampled_at = time.perf_counter() - self.standing.seconds, -math.inf
 
-    def run(self, about: Record) -> Kept:
-        """`about` goes into the folder's record."""
+    def run(self, papers: Papers) -> Kept | None:
+        """Returns which weights the folder holds in the end, or None if a signal cut the run short."""
         recipe, standing, every = self.recipe, self.standing, self.options.save_every
         first, queued = standing.step + 1, None
         last = standing.step if is_over(recipe, standing, self.options.patience) else recipe.steps
-        with _interrupts_deferred() as interrupted:
+        begin = partial(self.folder.begin, papers, standing.step)
+        with interrupts_deferred() as interrupted:
+            if first > last:  # a finished run, whose weights were lost
+                self._group.by_first(begin)
             for number in range(first, last + 1):
                 batch, factor = recipe.batch(self.data.training, number), recipe.rate_factor(number)
                 outcome = self.step.train(batch, recipe.lr * factor, (recipe.muon_lr or 0) * factor)
                 earlier, queued = queued, _Queued(batch.tokens, recipe.lr * factor, outcome)
                 if number == first:
                     outcome.read()
-                    self._group.by_first(
-                        lambda: self.folder.begin(about, standing.step, recipe.model, self.data.tokenizer)
-                    )
+                    self._group.by_first(begin)
                 if earlier:
                     self._record(earlier, validate=False)
                 stopping, saving = self._group.any(
-                    interrupted.is_set(), not number % every if every else self.saver.is_due
+                    interrupted.is_set() or self.listeners.ask_to_stop,
+                    not number % every if every else self.saver.is_due,
                 )
                 validate = self.data.validation is not None and (not number % recipe.val_every or number == last)
                 pause = stopping or saving or validate or number in (first, last)
                 if pause or not self.step.ops.context.on_gpu:  # no later step is queued, so the weights are this one's
                     self._record(queued, validate)
-                    queued = None
+                    queued, (stopping,) = None, self._group.any(stopping or self.listeners.ask_to_stop)
                 if stopping:
                     self.progress.note("Saving a checkpoint before stopping.")
                 if stopping or is_over(recipe, standing, self.options.patience):
@@ -115,10 +92,12 @@ class Loop:
                     self._save()
             over, saved = is_over(recipe, standing, self.options.patience), self._save(last=True)
             self._group.by_first(self.folder.wait)  # torchrun ends all processes as soon as one ends
+            (signalled,) = self._group.any(interrupted.is_set())
         if not over:
             what = "The same command resumes the run" if saved else "It has diverged, so nothing more was saved"
             self.progress.note(f"Stopped at step {standing.step:,}. {what}.", logging.WARNING)
-            raise KeyboardInterrupt
+            if signalled:
+                return None
         if not self.kept.step:
             raise UserError(
                 f"Training diverged before any weights could be saved. Lower {recipe.rate_flags}, with a new --out."
@@ -143,6 +122,7 @@ class Loop:
             line["val_loss"] = self._validate()
         if not self._group.rank:
             self.folder.log(line)
+            self.listeners.tell(line)
         self.progress.show(line)
         self._watch(norm, skipped)
         if validate:

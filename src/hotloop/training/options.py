@@ -73,7 +73,10 @@ class Options(MarkerOptions, FieldOptions, DeviceOptions):
         "device", bool, "compute activations again in backward; default: if memory needs it"
     )
     offload: bool | None = option("device", bool, "keep the optimizer's state on the host; default: if memory needs it")
-    profile: bool = option("device", bool, "after the run, show where a step's time goes", False)
+
+    tensorboard: bool = option("reports", bool, "also write each step's metrics to DIR/tensorboard", False)
+    wandb: str | None = option("reports", str, "also send them to this Weights & Biases project", metavar="PROJECT")
+    profile: bool = option("reports", bool, "after the run, show where a step's time goes", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -83,6 +86,8 @@ class Options(MarkerOptions, FieldOptions, DeviceOptions):
             raise UserError("--steps and --epochs both set the run's length. Give one of them.")
         if not all(isinstance(token, str) and token.strip() for token in self.added_tokens):
             raise UserError("--add-token takes a text that is not blank, or in Python a list of them.")
+        if not isinstance(self.wandb, str | None):
+            raise UserError(f"--wandb must be the name of a project, not {self.wandb!r}.")
         if self.from_ is not None and not isinstance(self.from_, str | os.PathLike):
             raise UserError(f"--from must be a model's name or path, not {type(self.from_).__name__}.")
 

@@ -1,4 +1,4 @@
-"""What the user sees during a run: a bar on a terminal, and a line now and then elsewhere."""
+"""What the user sees during a run: a bar on a terminal or in a notebook, and a line now and then elsewhere."""
 
 import logging
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hotloop.runtime.device import Facts
+from hotloop.training.notes import in_notebook
 from hotloop.training.parallel import Group
 from hotloop.training.recipe import Recipe
 from hotloop.training.resume import Standing
@@ -24,7 +25,7 @@ class Progress:
             total=recipe.steps,
             initial=standing.step,
             bar_format=layout,
-            disable=bool(group.rank) or None,
+            disable=bool(group.rank) or not (in_notebook() or sys.stderr.isatty()),
             leave=False,
             dynamic_ncols=True,
         )

@@ -205,8 +205,13 @@ def _prompts(data: Corpus | Examples, context: int) -> list[list[int]]:
     """Questions, or else the first words of a text."""
     if isinstance(data, Examples) and data.template:
         return [ids for ids in data.prompts(_SAMPLES) if len(ids) < context]
-    start = data.read(0)[0] if isinstance(data, Examples) else data.read(0, min(len(data), 16))
-    return [start[: min(8, context - 1)].tolist()] if context > 1 else []
+    return [opening(data, min(8, context - 1))] if context > 1 else []
+
+
+def opening(data: Corpus | Examples, most: int) -> list[int]:
+    """The first ids of the text, or of the first example."""
+    start = data.read(0)[0] if isinstance(data, Examples) else data.read(0, min(len(data), most))
+    return list(start[:most].tolist())
 
 
 def _usual_rate(model: ModelConfig, muon: bool, tuning: bool) -> float:

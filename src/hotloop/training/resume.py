@@ -15,7 +15,10 @@ from hotloop.training.options import Options
 from hotloop.training.recipe import Data, Recipe
 
 _BY_CONTENTS = ("from_", "val", "tokenizer")  # options that name files, which may move
-_FREE = (*_BY_CONTENTS, "steps", "epochs", "micro_batch_tokens", "save_every", "patience")  # as are the device's
+_FREE = {  # those that may change when a run is resumed
+    *(*_BY_CONTENTS, "steps", "epochs", "micro_batch_tokens", "save_every", "patience"),
+    *(option.name for option in fields(Options) if option.metadata["group"] in ("device", "reports")),
+}
 
 
 @dataclass
@@ -35,13 +38,7 @@ class Standing:
 
 def identity(options: Options, data: Data) -> Record:
     """What makes two commands the same run. An option that was left to hotloop stays as it was first chosen."""
-    given = {
-        flag(option.name): getattr(options, option.name)
-        for option in fields(options)
-        if option.metadata["group"] != "device"
-        and option.name not in _FREE
-        and getattr(options, option.name) != option.default
-    }
+    given = {flag(name): value for name, value in options.given().items() if name not in _FREE}
     sampled = (x[:1].double().numpy().tobytes() for _, x in sorted((data.weights or {}).items()))  # a row of each
     contents = {
         "model of --from": hashlib.sha256(b"".join(sampled)).hexdigest(),
