@@ -58,6 +58,12 @@ def build_model(ops, config, weights=None):
     return GPT2(ops, config, build_parameters(ops, config, weights).weights())
 
 
+def logits(model, tokens, positions):
+    """(tokens, vocabulary), in the masters' precision, and not shifted."""
+    table = model.weights.head.master[: model.config.vocabulary]
+    return model.hidden(tokens, positions).to(table.dtype) @ table.T
+
+
 def write_model(folder, config, weights=None):
     """A Hugging Face folder with the byte tokenizer."""
     write_description(folder, config, load_tokenizer("bytes", []))

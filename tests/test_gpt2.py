@@ -17,6 +17,7 @@ from support import (
     build_parameters,
     flat,
     in_our_layout,
+    logits,
     random_batch,
     random_weights,
     twin,
@@ -105,6 +106,6 @@ def test_rows_that_pad_the_vocabulary_take_no_part():
     table.master[SMALL.vocabulary :] = table.gradient[SMALL.vocabulary :] = torch.nan
 
     torch.testing.assert_close(backpropagate(parameters, *batch), expected, rtol=0, atol=0)
-    logits = GPT2(parameters.ops, SMALL, parameters.weights()).logits(*batch[:2])
-    assert logits.shape == (2 * SMALL.context, SMALL.vocabulary)
-    assert logits.isfinite().all()
+    scores = logits(GPT2(parameters.ops, SMALL, parameters.weights()), *batch[:2])
+    assert scores.shape == (2 * SMALL.context, SMALL.vocabulary)
+    assert scores.isfinite().all()

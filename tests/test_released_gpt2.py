@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from hotloop.data.tokenizer import load_tokenizer
 from hotloop.model.config import ModelConfig
-from support import build_model, load_in_transformers, twin
+from support import build_model, load_in_transformers, logits, twin
 
 CONFIG = ModelConfig(layers=12, heads=12, width=768, context=1024, vocabulary=50257)
 
@@ -39,7 +39,7 @@ def test_logits_match_transformers(released, model):
     tokens = torch.randint(CONFIG.vocabulary, (70,), generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected = released(tokens[None]).logits[0]
-    torch.testing.assert_close(model.logits(tokens, torch.arange(70)), expected, rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(logits(model, tokens, torch.arange(70)), expected, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "index"), [("wikitext2_test.txt", 0), ("tinyshakespeare.txt", 1)])

@@ -3,7 +3,7 @@ import torch
 
 import hotloop
 from hotloop.model.config import ModelConfig
-from support import build_model, twin, write_model
+from support import build_model, logits, twin, write_model
 
 
 @pytest.fixture(scope="session")
@@ -26,4 +26,4 @@ def model(folder):
 def forward(config):
     """Log-probabilities after each token of one text: in float64, with no cache, packing or padding."""
     exact = build_model(twin(), config)
-    return lambda ids: exact.logits(torch.tensor(ids), torch.arange(len(ids))).log_softmax(1)
+    return lambda ids: logits(exact, torch.tensor(ids), torch.arange(len(ids))).log_softmax(1)

@@ -10,7 +10,7 @@ import torch
 
 import hotloop
 from hotloop.ops.twin import TwinOps
-from support import build_model, random_weights, twin, write_model
+from support import build_model, logits, random_weights, twin, write_model
 
 TEXT = "Zoë paid 5 € for the café's 😀 cake, and then she went home. " * 40  # more tokens than one pass takes
 
@@ -101,7 +101,7 @@ def test_short_last_window_of_a_long_context_has_its_own_weight(tmp_path, config
     exact, ids = build_model(twin(), config), np.random.default_rng(0).integers(256, size=1500, dtype=np.uint16)
     np.save(tmp_path / "tokens.npy", ids)
     losses = windowed_losses(
-        lambda x: exact.logits(torch.tensor(x), torch.arange(len(x))).log_softmax(1), ids.tolist(), 1024, 512
+        lambda x: logits(exact, torch.tensor(x), torch.arange(len(x))).log_softmax(1), ids.tolist(), 1024, 512
     )
     figures = hotloop.load(write_model(tmp_path, config), device="cpu").evaluate(tmp_path / "tokens.npy", stride=512)
     assert (figures["loss"], figures["tokens"]) == (pytest.approx(np.mean(losses), rel=1e-6), 1499)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -113,6 +114,12 @@ class Source:
 
     def tensors(self, config: ModelConfig) -> dict[str, Tensor]:
         """Mapped from the files, under the names of `parameter_shapes`. `config` is the model's own."""
+        tensors = self._read_tensors(config)
+        if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors.values()):
+            raise UserError(f"{self.name} has weights that are not finite. Use an earlier copy of the model.")
+        return tensors
+
+    def _read_tensors(self, config: ModelConfig) -> dict[str, Tensor]:
         if self._file:
             return dict(self._file[1])
         for name, read in _READERS.items():

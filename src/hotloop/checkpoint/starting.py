@@ -22,8 +22,6 @@ def load_start(
         raise UserError(f"{source.name} has learnt {config.context:,} positions. Lower --context to that or less.")
     tokenizer, learnt = _pair(source, config, named)
     tokenizer, weights = tokenizer.with_tokens(add_tokens), source.tensors(config)
-    if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in weights.values()):
-        raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
     for name in weights.keys() & {"wte.weight", HEAD}:
         weights[name] = table = weights[name][:learnt]
         if new := tokenizer.size - learnt:

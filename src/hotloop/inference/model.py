@@ -65,8 +65,6 @@ class Model:
                 matrices = tuple(f"{name}.weight" for name in MATRICES)
                 tensors |= {name: round_to_8_bits(x.float()) for name, x in tensors.items() if name.endswith(matrices)}
             parameters.load(tensors)
-            if not parameters.are_finite():
-                raise UserError(f"{source.name} has weights that are not finite. Use an earlier copy of the model.")
             self._gpt2 = GPT2(ops, config, parameters.weights(training=False))
 
     @contextmanager

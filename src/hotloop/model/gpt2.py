@@ -102,11 +102,6 @@ class GPT2:
         assert not isinstance(x, Fp8), "FP8 is for training only"
         return x
 
-    def logits(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """(tokens, vocabulary), in the masters' precision, and not shifted."""
-        table = self.weights.head.master[: self.config.vocabulary]
-        return self.hidden(tokens, positions).to(table.dtype) @ table.T
-
     def losses(self, tokens: Tensor, positions: Tensor, targets: Tensor) -> Tensor:
         """Each token's loss, without dropout."""
         x, _ = self._forward(tokens, positions, repeat(None))

@@ -158,9 +158,13 @@ class Parameters:
 
     def refresh(self) -> None:
         """Derives the 16-bit copies from the masters. The FP8 copies follow from an update, even a skipped one."""
+        self.centre()
+        self.narrow()
+
+    def centre(self) -> None:
+        """Chooses `middle` anew. The copies are out of date until `narrow`."""
         if self.middle is not None:
             self.middle.copy_(self.typical_row())
-        self.narrow()
 
     def narrow(self) -> None:
         """Rewrites only the 16-bit copies. In FP8, updates leave those of the head and the matrices behind."""

@@ -36,7 +36,7 @@ def restore(step: Step, checkpoints: Checkpoints) -> None:
     group = optimizer.group
     for name, buffer in optimizer.buffers.items():
         group.deal(None if group.rank else checkpoints.tensors(name), buffer)
-    optimizer.parameters.refresh()
+    optimizer.parameters.centre()  # for a checkpoint in fp32, which has no centre
     saved = group.by_first(lambda: {name: x.tolist() for name, x in checkpoints.tensors("scalars").items()})
     for name, x in _scalars(optimizer).items():
         if name in saved:  # a run may go on in another precision, which has others
