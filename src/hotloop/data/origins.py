@@ -5,6 +5,7 @@ import json
 import pickle
 import pickletools
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -101,11 +102,22 @@ class _DataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
+def _versions(folder: Path) -> frozenset[object]:
+    """Changes with any file of the folder's tokenizer, which are JSON and Jinja."""
+    return frozenset((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in folder.glob("*.j*") if x.is_file())
+
+
+@lru_cache(4)
+def _prepared_tokenizer(folder: Path, versions: object) -> Tokenizer:
+    """A run asks for it to choose its own, and again to check each split."""
+    return load_tokenizer(str(folder), [])
+
+
 def _tokenizers(files: Sequence[Path]) -> dict[Path, Tokenizer]:
     found = {}
     for folder in dict.fromkeys(file.parent for file in files if is_token_file(file)):
         if prepared_record(folder):
-            found[folder] = load_tokenizer(str(folder.absolute()), [])
+            found[folder] = _prepared_tokenizer(folder.absolute(), _versions(folder))
         elif (folder / CHARACTER_TABLE).is_file() and (tokenizer := read_character_table(folder / CHARACTER_TABLE)):
             found[folder] = tokenizer
     return found
