@@ -19,8 +19,7 @@ from hotloop.data.encoding import encode_all, report
 from hotloop.data.fields import Fields, read_contents
 from hotloop.data.prompts import Chain, Prompter
 from hotloop.data.reading import reading
-from hotloop.data.text_files import count
-from hotloop.data.token_files import Tokens, check_ids, id_type
+from hotloop.data.token_files import Tokens, check_ids, count, id_type
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 

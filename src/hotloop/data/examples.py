@@ -85,9 +85,9 @@ class Examples:
         tables = b"".join(sha256(table.tobytes()).digest() for table in (self.bounds, self.starts, self.lengths))
         return sha256(self.ids.fingerprint().encode() + tables).hexdigest()
 
-    def hold_out(self, rows: int, seed: int = 0) -> tuple["Examples", "Examples"]:
-        """The other examples, and `rows` of them that `seed` picks. Both keep their order, and no token is copied."""
-        held = permutation(self.rows, seed + 1) < rows
+    def hold_out(self, rows: int) -> tuple["Examples", "Examples"]:
+        """The other examples, and `rows` of them at random, always the same. Both keep their order."""
+        held = permutation(self.rows, 1) < rows
         rest, chosen = (replace(self, starts=self.starts[x], lengths=self.lengths[x]) for x in (~held, held))
         return rest, chosen
 

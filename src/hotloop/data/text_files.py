@@ -13,7 +13,7 @@ from hotloop.data.fields import Fields, blocks, read_contents
 from hotloop.data.pieces import cut
 from hotloop.data.reading import BLOCK_CHARACTERS, read_blocks
 from hotloop.data.sources import is_row_file
-from hotloop.data.token_files import Tokens, id_type, map_tokens
+from hotloop.data.token_files import Tokens, count, id_type, map_tokens
 from hotloop.data.tokenizer import Tokenizer
 
 log = logging.getLogger("hotloop")
@@ -67,7 +67,3 @@ def _pieces(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iter
                 yield from long(blocks(text))
         if empty:
             log.warning(f"Skipped {empty:,} rows of {file} that have no text.")
-
-
-def count(ids: Tokens, token: int | None) -> int:
-    return 0 if token is None else int(np.count_nonzero(ids == token))

@@ -36,6 +36,10 @@ def id_type(vocabulary_size: int) -> str:
     return "<u2" if vocabulary_size <= 1 << 16 else "<u4"
 
 
+def count(ids: Tokens, token: int | None) -> int:
+    return 0 if token is None else int(np.count_nonzero(ids == token))
+
+
 def check_ids(path: Path, tokens: Tokens, vocabulary_size: int) -> None:
     lowest = tokens.min(initial=0) if tokens.dtype.kind == "i" else 0
     for token in (int(lowest), int(tokens.max(initial=0))):
@@ -68,13 +72,13 @@ def _open_bin(path: Path) -> Tokens:
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(LLMC_HEADER_BYTES).ljust(LLMC_HEADER_BYTES, b"\0")
-    magic, version, count = struct.unpack_from("<3i", head)
+    magic, version, length = struct.unpack_from("<3i", head)
     if magic in OTHER_LLMC_FILES:
         raise UserError(f"{path} is an llm.c {OTHER_LLMC_FILES[magic]}, not tokens. Leave it out of the data.")
     if magic in LLMC_SHARDS:
         known_version, dtype = LLMC_SHARDS[magic]
-        expected = LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize
-        if size != expected or count < 0:
+        expected = LLMC_HEADER_BYTES + length * np.dtype(dtype).itemsize
+        if size != expected or length < 0:
             raise UserError(
                 f"{path} has {size:,} bytes, but its header promises {expected:,}. Write or fetch it again."
             )
