@@ -198,7 +198,7 @@ def test_chunking_never_changes_the_ids_of_rows(write, gpt2, text_file, monkeypa
     assert load_data([write("c.jsonl", rows)], gpt2, 64).fingerprint() == in_pieces
 
 
-def test_the_held_out_examples_are_whole_and_follow_the_seed(write):
+def test_the_held_out_examples_are_whole_and_always_the_same(write):
     examples = load_data([write("a.jsonl", pairs(*((f"q{at}", "a" * at) for at in range(1, 31))))], BYTES, 64)
     rest, held = examples.hold_out(5)
     assert held.rows == 5 and sorted(everything(rest, 64) + everything(held, 64)) == everything(examples, 64)
