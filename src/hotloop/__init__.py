@@ -3,21 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hotloop.errors import DeviceError, UserError
+from hotloop.errors import DeviceError, TensorError, UserError
 
 if TYPE_CHECKING:
+    from hotloop import functional
     from hotloop.inference.model import Model, load
     from hotloop.preparing import prepare
     from hotloop.runtime.context import Context
+    from hotloop.runtime.graphed import graphed
     from hotloop.training.run import Run, train
 
-__all__ = ["Context", "DeviceError", "Model", "Run", "UserError", "load", "prepare", "train"]
+__all__ = [
+    "Context",
+    "DeviceError",
+    "Model",
+    "Run",
+    "TensorError",
+    "UserError",
+    "functional",
+    "graphed",
+    "load",
+    "prepare",
+    "train",
+]
 
 # Imported on first use: PyTorch takes seconds to load, and `hotloop --help` does not need it.
 _HOMES = {
     "Context": "runtime.context",
     "Model": "inference.model",
     "Run": "training.run",
+    "graphed": "runtime.graphed",
     "load": "inference.model",
     "prepare": "preparing",
     "train": "training.run",
@@ -25,6 +40,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return importlib.import_module("hotloop.functional")
     if name not in _HOMES:
         raise AttributeError(f"module 'hotloop' has no attribute '{name}'")
     return getattr(importlib.import_module(f"hotloop.{_HOMES[name]}"), name)

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class DeviceError(RuntimeError):
     """A kernel failed to compile, to launch or to run. The message names the op."""
+
+
+class TensorError(UserError, RuntimeError, ValueError):
+    """An argument of the wrong type, device or shape. It is also what PyTorch's own ops would raise."""

@@ -3,13 +3,12 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from hotloop import kernels
 from hotloop.errors import UserError
 from hotloop.ops.choice import choose_ops, choose_precision, machine_obstacle, model_obstacle
 from hotloop.ops.twin import TwinOps
-from hotloop.runtime.context import Context
 from hotloop.runtime.tuner import Tuner
 from hotloop.training.building import build_step
 from hotloop.training.config_file import with_config
@@ -47,17 +46,11 @@ def tune(config: str | os.PathLike[str] | None = None, **given: Any) -> str | No
         build_step(budget, fit)
         if group.rank:
             return None
-        tuner = _tuner(context)
+        tuner = Tuner(context, kernels.SOURCES)
         timings = tuner.timings()
         return (
             f"{table({name: timings[name] for name in context.met}, context.plan)}\nThe times are kept in {tuner.path}."
         )
-
-
-def _tuner(context: Context) -> Tuner:
-    from hotloop import kernels
-
-    return Tuner(context, Path(kernels.__file__).parent.rglob("*.py"))
 
 
 def table(timings: Mapping[str, Mapping[str, float]], plan: Mapping[str, str]) -> str:

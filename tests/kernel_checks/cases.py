@@ -360,8 +360,8 @@ LARGE_FP8 = {name: LARGE[name] for name in ("mlp, 124m", "attention, 124m")} | {
 
 
 def products(tokens, width, vocabulary):
-    """One product of each kind that training needs."""
-    bf16, fp32, e = torch.bfloat16, torch.float32, epilogues
+    """One product of each kind that training needs, and two that only the library does."""
+    bf16, fp16, fp32, e = torch.bfloat16, torch.float16, torch.float32, epilogues
     plain, flipped, gradient = (False, False), (False, True), (True, False)
     padded = -(-vocabulary // 128) * 128
     up, down, head = (tokens, 4 * width, width), (tokens, width, 4 * width), (tokens, padded, width)
@@ -380,6 +380,8 @@ def products(tokens, width, vocabulary):
         Product((padded, width, tokens), gradient, (bf16, bf16, fp32), e.ACCUMULATE),
         Product((padded, width, tokens), gradient, (bf16, bf16, bf16), e.ACCUMULATE),
         Product((width, width, width), plain, (bf16, bf16, bf16), e.QUADRATIC, (Blank((3, 3), fp32),), count=3),
+        Product(up, flipped, (fp16, fp16, fp16), e.BLEND, (0.5, -2.0), count=2),
+        Product((tokens, width - 3, 77), gradient, (fp32, fp32, fp32), e.PLAIN, aligned=(True, False, False)),
         Product(up, flipped, (FORWARD, FORWARD, bf16), e.BIAS, bias),
         Product(up, flipped, (FORWARD, FORWARD, FORWARD), e.GELU_TANH, bias),
         Product(up, flipped, (BACKWARD, FORWARD, BACKWARD), e.TIMES_SLOPE),

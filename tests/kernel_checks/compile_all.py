@@ -11,10 +11,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from hotloop.functional import devices
+from hotloop.functional.launching import Kernels
 from hotloop.ops.choice import largest_head_size
 from hotloop.ops.fused import FusedOps
 from hotloop.runtime.context import Context
 from kernel_checks import cases
+from library import calls
 
 
 class AbsentDriver:
@@ -43,7 +46,9 @@ class Compiling(Context):
 def main(gpu, only=""):
     facts = getattr(cases, gpu)
     triton.runtime.driver.set_active(AbsentDriver(facts.capability))
-    torch.mm = torch.addmm = torch.bmm = torch._scaled_mm = lambda *args, **options: None  # cuBLAS is not under test
+    torch.mm = torch.baddbmm = torch.addmm = torch.bmm = torch._scaled_mm = lambda *args, **options: (
+        None
+    )  # cuBLAS is not under test
     context = Compiling("cpu", facts=facts)
     tables = {False: cases.SMALL, True: cases.SMALL_FP8 if facts.capability >= 89 else {}}
     for fp8, table in tables.items():
@@ -51,6 +56,11 @@ def main(gpu, only=""):
             context.label = f"fp8 {name}" if fp8 else name
             if re.search(only, context.label) and case.keywords.get("size", 0) <= largest_head_size(facts):
                 case(cases.Maker(FusedOps(context), fp8))
+    devices.KERNELS[context.device] = Kernels(context)
+    for name, dtype in calls.COMPILED.items():
+        context.label, call = f"library {name}", (calls.CALLS | calls.RANDOM)[name]
+        if re.search(only, context.label):
+            call.results(call.inputs(dtype))
     for product in cases.products(2048, 256, 5001):
         if product.fp8 and not tables[True]:
             continue

@@ -1,9 +1,14 @@
 """Makes Triton's interpreter usable with bfloat16, which it stores as integers, truncates, and multiplies wrongly."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from hotloop.kernels.attention import launch
+from hotloop.kernels.gemm import product
 
 _TYPES = {
     tl.float32: torch.float32,
@@ -14,7 +19,20 @@ _TYPES = {
 }
 
 
-def mend(patch):
+def facts(gpu):
+    """Few multiprocessors, so that persistent programs loop even on small cases."""
+    return replace(gpu, multiprocessors=3)
+
+
+def stand_in(patch):
+    """Leaves out what does not run in the interpreter: Gluon and cuBLAS."""
+    every = product.candidates
+    patch.setattr(launch, "suits_hopper", lambda *_: False)
+    patch.setattr(product, "candidates", lambda *key: {name: x for name, x in every(*key).items() if "triton" in name})
+    _mend(patch)
+
+
+def _mend(patch):
     builder = interpreter.InterpreterBuilder
     patch_tensor, create_dot = interpreter._patch_lang_tensor, builder.create_dot
     masked_load, masked_store, times = builder.create_masked_load, builder.create_masked_store, tl.constexpr.__mul__

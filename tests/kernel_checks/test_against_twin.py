@@ -8,7 +8,6 @@ import torch
 pytest.importorskip("triton")
 
 from hotloop.kernels.attention import launch as attention
-from hotloop.kernels.gemm import product as products
 from hotloop.ops import fused
 from hotloop.ops.fused import FusedOps
 from hotloop.ops.twin import TwinOps
@@ -28,13 +27,8 @@ def context(request, monkeypatch):
             pytest.skip("needs Hopper")
         facts = replace(facts, capability=89) if request.param == "pointers" else facts
     else:
-        facts = replace(cases.H100 if request.param == "copy engine" else cases.RTX_4090, multiprocessors=3)
-        interpreter.mend(monkeypatch)
-        monkeypatch.setattr(attention, "suits_hopper", lambda *_: False)  # Gluon does not run in the interpreter
-        every = products.candidates  # nor does cuBLAS
-        monkeypatch.setattr(
-            products, "candidates", lambda *key: {n: c for n, c in every(*key).items() if "triton" in n}
-        )
+        facts = interpreter.facts(cases.H100 if request.param == "copy engine" else cases.RTX_4090)
+        interpreter.stand_in(monkeypatch)
         monkeypatch.setattr(fused, "SMALL_BATCH", 100)
     with cases.Poisoned(facts=facts) as context:
         yield context

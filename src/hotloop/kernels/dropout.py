@@ -19,15 +19,20 @@ MaskKey: TypeAlias = tl.tuple  # what `mask_key` makes
 
 class _MaskKey(NamedTuple):
     state: Tensor
-    first_token: Tensor
+    first_token: Tensor | int
     threshold: int
     gain: float
     whole_groups: tl.constexpr  # whether the micro-batch starts on a multiple of eight
 
 
 @triton.jit
+def _first_token(key: MaskKey) -> tl.tensor:
+    return tl.load(key.first_token) if key.first_token.dtype.is_ptr() else key.first_token
+
+
+@triton.jit
 def _philox(key: MaskKey, tokens: tl.tensor, head: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, ...]:
-    groups, tokens = tl.broadcast(groups[None, :], tl.load(key.first_token) + tokens[:, None])
+    groups, tokens = tl.broadcast(groups[None, :], _first_token(key) + tokens[:, None])
     offset = tl.load(key.state + 1).to(tl.int32)
     return tl.philox(tl.load(key.state), groups, tokens, tl.cast(head, tl.int32), offset, _ROUNDS)
 
@@ -45,9 +50,9 @@ def kept(key: MaskKey, tokens: tl.tensor, head: tl.tensor, first: tl.tensor, COL
 def kept_pairs(key: MaskKey, queries: tl.tensor, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """The same for attention weights. Their columns are tokens too, and so count from the start of the whole batch."""
     if key.whole_groups:
-        survivors = kept(key, queries, head, tl.load(key.first_token) + first, KEYS)
+        survivors = kept(key, queries, head, _first_token(key) + first, KEYS)
     else:  # tiles cut through the groups: one call an element
-        columns = tl.load(key.first_token) + first + tl.arange(0, KEYS)
+        columns = _first_token(key) + first + tl.arange(0, KEYS)
         a, b, c, d = _philox(key, queries, head, columns // 8)
         lane = columns[None, :] % 8
         word = tl.where(lane < 4, tl.where(lane < 2, a, b), tl.where(lane < 6, c, d))

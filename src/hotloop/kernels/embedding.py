@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import exact_dot
+from hotloop.kernels.ids import ASSERTING, checked
 from hotloop.runtime.context import Context
 
 _TILE = tl.constexpr(64)  # tokens
@@ -21,30 +23,41 @@ _AHEAD = tl.constexpr(16)  # tiles
 @triton.jit
 def embed_kernel(
     tokens: tl.tensor,
-    positions: tl.tensor,
+    positions: tl.tensor,  # or None, like their table
     token_table: tl.tensor,
     position_table: tl.tensor,
     out: tl.tensor,
+    count: int,
+    limit: int,  # the token table's rows
+    CHECK: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, COLUMNS)
-    x = tl.load(token_table + tl.load(tokens + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    x += tl.load(position_table + tl.load(positions + row).to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    tl.store(out + row * WIDTH + columns, x, columns < WIDTH)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside, ids = (rows < count) & (columns < WIDTH), tl.load(tokens + rows, rows < count, 0).to(tl.int64)
+    if CHECK:
+        ids = checked(ids, limit)
+    x = tl.load(token_table + ids * WIDTH + columns, inside)
+    if positions is not None:
+        x += tl.load(position_table + tl.load(positions + rows, rows < count, 0).to(tl.int64) * WIDTH + columns, inside)
+    tl.store(out + rows * WIDTH + columns, x, inside)
 
 
 @triton.jit
-def _sorted_tile(
-    ids: tl.tensor, order: tl.tensor, d_out: tl.tensor, count: int, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """This program's places in the sorted order, its columns, the ids there (-1 past the end) and their gradients."""
+def _sorted_tile(ids: tl.tensor, count: int) -> tuple[tl.tensor, ...]:
+    """This program's places in the sorted order, its columns, and the ids there: -1 past the end."""
     places = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
-    columns = tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
-    rows = tl.load(order + places, places < count, 0)
-    gradients = tl.load(d_out + rows[:, None] * WIDTH + columns, (places[:, None] < count) & (columns < WIDTH), 0.0)
-    return places, columns, tl.load(ids + places, places < count, -1), gradients
+    return places, tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS), tl.load(ids + places, places < count, -1)
+
+
+@triton.jit
+def _gradients(
+    d_out: tl.tensor, order: tl.tensor, places: tl.tensor, columns: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    rows = tl.load(order + places, wanted, 0)
+    return tl.load(d_out + rows[:, None] * WIDTH + columns, wanted[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.jit
@@ -53,10 +66,9 @@ def embed_leading_runs_kernel(
 ) -> None:
     """Sums the first run of each tile into `leading`, (tiles, WIDTH)."""
     tile = tl.program_id(0)
-    _, columns, tile_ids, gradients = _sorted_tile(ids, order, d_out, count, WIDTH)
-    in_run = tile_ids == tl.load(ids + tile * _TILE)
-    total = tl.sum(tl.where(in_run[:, None], gradients.to(tl.float32), 0.0), 0)
-    tl.store(leading + tile * WIDTH + columns, total, columns < WIDTH)
+    places, columns, tile_ids = _sorted_tile(ids, count)
+    gradients = _gradients(d_out, order, places, columns, tile_ids == tl.load(ids + tile * _TILE), WIDTH)
+    tl.store(leading + tile * WIDTH + columns, tl.sum(gradients.to(tl.float32), 0), columns < WIDTH)
 
 
 @triton.jit
@@ -68,11 +80,13 @@ def embed_backward_kernel(
     d_table: tl.tensor,
     count: int,
     WIDTH: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
-    places, columns, tile_ids, gradients = _sorted_tile(ids, order, d_out, count, WIDTH)
+    places, columns, tile_ids = _sorted_tile(ids, count)
+    gradients = _gradients(d_out, order, places, columns, places < count, WIDTH)
     starts_run = (places < count) & (tile_ids != tl.load(ids + places - 1, (places > 0) & (places < count), -1))
     same_id = (tile_ids[:, None] == tile_ids[None, :]).to(tl.float32).to(gradients.dtype)
-    run_sums = tl.dot(same_id, gradients)
+    run_sums = exact_dot(same_id, gradients)
 
     # Only the last run can go on, and only its owner needs the rest. Look at several later tiles at a time.
     last_id = tl.max(tl.where(starts_run, tile_ids, -1))
@@ -87,24 +101,37 @@ def embed_backward_kernel(
 
     rows = d_table + tile_ids[:, None].to(tl.int64) * WIDTH + columns
     owned = starts_run[:, None] & (columns < WIDTH)
-    tl.store(rows, tl.load(rows, owned).to(tl.float32) + run_sums, owned)
+    if ACCUMULATE:
+        run_sums += tl.load(rows, owned).to(tl.float32)
+    tl.store(rows, run_sums, owned)
 
 
 def embed(
-    context: Context, tokens: Tensor, positions: Tensor, token_table: Tensor, position_table: Tensor, dtype: torch.dtype
+    context: Context,
+    tokens: Tensor,
+    positions: Tensor | None,
+    token_table: Tensor,
+    position_table: Tensor | None,
+    dtype: torch.dtype,
+    check: bool = False,
 ) -> Tensor:
-    """token_table[tokens] + position_table[positions], added in float32."""
-    width = token_table.shape[1]
-    out = context.empty(len(tokens), width, dtype=dtype)
-    arguments = (tokens, positions, token_table, position_table, out, width, triton.next_power_of_2(width))
-    context.launch(embed_kernel, (len(tokens),), *arguments)
+    """token_table[tokens] + position_table[positions], added in the tables' type."""
+    count, (limit, width) = tokens.numel(), token_table.shape
+    out, columns = context.empty(*tokens.shape, width, dtype=dtype), triton.next_power_of_2(width)
+    rows = 1 if count <= 1024 else max(1, 8192 // (columns * token_table.itemsize))  # enough loads in flight
+    context.launch(
+        embed_kernel, (triton.cdiv(count, rows),), tokens, positions, token_table, position_table, out, count,
+        limit, check, width, rows, columns, **(ASSERTING if check else {}),
+    )  # fmt: skip
     return out
 
 
-def embed_backward(context: Context, d_out: Tensor, sorted_ids: Tensor, order: Tensor, d_table: Tensor) -> None:
-    """Adds row `order[i]` of `d_out` to row `sorted_ids[i]` of `d_table`."""
+def embed_backward(
+    context: Context, d_out: Tensor, sorted_ids: Tensor, order: Tensor, d_table: Tensor, accumulate: bool = True
+) -> None:
+    """Adds row `order[i]` of `d_out` to row `sorted_ids[i]` of `d_table`. Unless `accumulate`, that must hold zeros."""
     count, width = d_out.shape
     grid = (triton.cdiv(count, _TILE.value), triton.cdiv(width, _COLUMNS.value))
     leading = context.empty(grid[0], width)
     context.launch(embed_leading_runs_kernel, grid, sorted_ids, order, d_out, leading, count, width)
-    context.launch(embed_backward_kernel, grid, sorted_ids, order, d_out, leading, d_table, count, width)
+    context.launch(embed_backward_kernel, grid, sorted_ids, order, d_out, leading, d_table, count, width, accumulate)

@@ -46,8 +46,8 @@ def _own_rows(tokens: int, run: int, scale: tl.tensor, ROWS: tl.constexpr) -> tu
 
 
 @triton.jit
-def _vector(pointer: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return 0.0 if pointer is None else tl.load(pointer + columns, columns < WIDTH, 0.0)[None, :]
+def _vector(pointer: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ABSENT: tl.constexpr = 0.0) -> tl.tensor:
+    return ABSENT if pointer is None else tl.load(pointer + columns, columns < WIDTH, 0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def add_norm_kernel(
     branch: tl.tensor,  # (tokens, WIDTH)
     branch_bias: tl.tensor,  # (WIDTH,), or None
     key: MaskKey,
-    weight: tl.tensor,  # (WIDTH,)
+    weight: tl.tensor,  # (WIDTH,), or None
     bias: tl.tensor,  # (WIDTH,), or None
     total: tl.tensor,  # out: (tokens, WIDTH); None if there is nothing to add
     moments: tl.tensor,  # out: (2, tokens), the mean and 1 / deviation
@@ -76,7 +76,7 @@ def add_norm_kernel(
     columns = tl.arange(0, COLUMNS)
     added, gain, shift = (
         _vector(branch_bias, columns, WIDTH),
-        _vector(weight, columns, WIDTH),
+        _vector(weight, columns, WIDTH, 1.0),
         _vector(bias, columns, WIDTH),
     )
     peaks = tl.zeros((COLUMNS,), tl.float32)
@@ -137,7 +137,7 @@ def add_norm_backward_kernel(
 ) -> None:
     first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
-    gain = _vector(weight, columns, WIDTH)
+    gain = _vector(weight, columns, WIDTH, 1.0)
     d_weight = tl.zeros((COLUMNS,), tl.float32)
     d_bias, d_branch_bias, peaks = d_weight, d_weight, d_weight
 
@@ -176,12 +176,13 @@ def add_norm_backward_kernel(
         flip_rows(d_branch, flipped, first, first + count * ROWS, tokens, WIDTH, FLIPPED_ROWS)
 
 
-def _launch(context: Context, kernel: object, run: int, tokens: int, width: int, *arguments: object) -> None:
-    programs, columns = triton.cdiv(tokens, run), triton.next_power_of_2(width)
+def _launch(context: Context, kernel: object, run: int, read: Tensor, *arguments: object) -> None:
+    tokens, width = read.shape
+    programs, columns = triton.cdiv(tokens, run), max(8, triton.next_power_of_2(width))
     # Small programs synchronise less. Where there are only a few for each multiprocessor, they must be larger.
     few = tokens <= 8192 or programs <= 2 * context.facts.multiprocessors
-    rows, warps = (4, columns // 256) if few else (2, columns // 512)
-    stages = 3 if 18 * rows * columns < context.facts.shared_memory else 1
+    rows, warps = (2, columns // 1024) if run == 2 else (4, columns // 256) if few else (2, columns // 512)
+    stages = 3 if run > 2 and 9 * read.itemsize * rows * columns < context.facts.shared_memory else 1
     context.launch(
         kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages, 16 if run % 32 else 32,
         num_warps=min(max(warps, 1), 16),
@@ -200,7 +201,7 @@ def add_norm(
     branch: Tensor,
     branch_bias: Tensor | None,
     dropout: Dropout | None,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     epsilon: float,
     normed: Operand,
@@ -210,7 +211,9 @@ def add_norm(
     adding = any(x is not None for x in (residual, branch_bias, dropout))
     total = context.empty(tokens, width, dtype=branch.dtype) if adding else None
     moments = context.empty(2, tokens)
-    run = _run_length(context, tokens, 8 if tokens > 8192 else 4, normed)
+    # With one input and no second layout, programs that end after two rows keep more loads in flight than loops do.
+    brief = not adding and isinstance(normed, Tensor) and tokens >= 8192
+    run = 2 if brief else _run_length(context, tokens, 8 if tokens > 8192 else 4, normed)
     arguments = (
         residual,
         branch,
@@ -223,7 +226,7 @@ def add_norm(
         *parts(normed),
         epsilon,
     )
-    _launch(context, add_norm_kernel, run, tokens, width, *arguments)
+    _launch(context, add_norm_kernel, run, branch, *arguments)
     return branch if total is None else total, moments
 
 
@@ -233,7 +236,7 @@ def add_norm_backward(
     d_total: Tensor | None,
     total: Tensor,
     moments: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     dropout: Dropout | None,
     sums: int,
     d_residual: Tensor,
@@ -244,9 +247,11 @@ def add_norm_backward(
     Returns partial sums (sums, count, width) for the first `sums` of: the weight, the bias, the branch's bias.
     """
     tokens, width = total.shape
-    run = _run_length(context, tokens, 2, d_branch)  # few programs leave few partial sums
+    # Few programs leave few partial sums. With long rows, one has enough loads in flight for a multiprocessor.
+    alone = isinstance(d_branch, Tensor) and width * total.itemsize > 2048
+    run = _run_length(context, tokens, 1 if alone else 2, d_branch)
     partials = context.empty(sums, triton.cdiv(tokens, run), width)
     branch = (None, None, None) if d_branch is d_residual else parts(d_branch)
     arguments = (d_normed, d_total, total, moments, weight, mask_key(dropout), partials, d_residual, *branch, sums)
-    _launch(context, add_norm_backward_kernel, run, tokens, width, *arguments)
+    _launch(context, add_norm_backward_kernel, run, d_normed, *arguments)
     return partials

@@ -71,7 +71,7 @@ def _rival_logits(
 @triton.jit
 def loss_kernel(
     x: tl.tensor,  # (tokens, WIDTH)
-    table: tl.tensor,  # (padded, WIDTH)
+    table: tl.tensor,  # (at least `vocabulary`, WIDTH)
     scales: tl.tuple,
     targets: tl.tensor,
     target_logits: tl.tensor,
@@ -121,12 +121,12 @@ def loss_kernel(
 
 
 @triton.jit
-def divide_rows_kernel(
-    x: tl.tensor, scale: tl.tensor, totals: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+def scale_rows_kernel(
+    x: tl.tensor, factors: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, values * (tl.load(scale) / tl.load(totals + row)), columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values * tl.load(factors + row), columns < WIDTH)
 
 
 class Scored(NamedTuple):
@@ -144,7 +144,7 @@ def cross_entropy(
     odds: Tensor | None = None,
 ) -> Scored:
     """Fills `losses` for the logits x @ table.T and, if given, `odds`."""
-    (tokens, width), padded = x.shape, len(table)
+    (tokens, width), padded = x.shape, 0 if odds is None else odds.stride(0)
     scored = Scored(context.empty(tokens), context.empty(tokens))
     operands = (parts(x)[0], parts(table)[0], (parts(x)[2], parts(table)[2]), targets, scored.target_logits)
     context.launch(target_logits_kernel, (tokens,), *operands, width, triton.next_power_of_2(width), num_warps=2)
@@ -165,20 +165,24 @@ def cross_entropy_backward(
     losses: Tensor,
     d_x: Tensor,
 ) -> tuple[Operand, Operand]:
-    """Fills `losses`, and `d_x` with the gradient of scale * their sum. Returns the two factors of the table's."""
-    (tokens, width), padded = x.shape, len(table)
+    """Fills `losses`, and `d_x` with the gradient of the sum of scale * them. Returns the two factors of the table's.
+
+    `scale` has a number for each token. In FP8 they are all the same.
+    """
+    (tokens, width), columns = x.shape, len(table)
     if isinstance(x, Fp8):
         log_sums = cross_entropy(context, x, table, vocabulary, targets, losses).target_logits + losses
-        d_logits = Fp8.empty(context, tokens, padded, probability_scale(scale), BACKWARD)
+        d_logits = Fp8.empty(context, tokens, columns, probability_scale(scale[0]), BACKWARD)
         matmul(context, x, table.T, d_logits, LOGIT_GRADIENT, log_sums, targets, vocabulary, torch.expm1(-losses))
         matmul(context, d_logits, table, d_x)
         return d_logits.T, x
 
-    odds, divided_x = context.empty(tokens, padded, dtype=x.dtype), context.empty(tokens, width, dtype=x.dtype)
-    totals = cross_entropy(context, x, table, vocabulary, targets, losses, odds).totals
+    odds = context.empty(tokens, triton.cdiv(columns, 64) * 64, dtype=x.dtype)[:, :columns]  # rows start on 128 bytes
+    factors = scale / cross_entropy(context, x, table, vocabulary, targets, losses, odds).totals
     matmul(context, odds, table, d_x)
+    divided_x = context.empty(tokens, width, dtype=x.dtype)
     for rows, out in (d_x, d_x), (x, divided_x):
         context.launch(
-            divide_rows_kernel, (tokens,), rows, scale, totals, out, width, triton.next_power_of_2(width), num_warps=2
+            scale_rows_kernel, (tokens,), rows, factors, out, width, triton.next_power_of_2(width), num_warps=2
         )
     return odds.T, divided_x

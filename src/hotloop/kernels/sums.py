@@ -28,7 +28,9 @@ def add_partials_kernel(
     running = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, count, ROWS):
         rows = first + tl.arange(0, ROWS)[:, None]
-        running += tl.load(partials + (which * count + rows) * size + columns, (rows < count) & (columns < size), 0.0)
+        running += tl.load(
+            partials + (which * count + rows).to(tl.int64) * size + columns, (rows < count) & (columns < size), 0.0
+        )
     total = tl.sum(running, 0)
     for index in tl.static_range(len(totals)):
         if which == index:

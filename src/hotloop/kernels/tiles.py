@@ -1,4 +1,4 @@
-"""Moving tiles of a stack of matrices: by the copy engine (TMA) on Hopper, and through pointers elsewhere.
+"""Moving tiles of a stack of matrices: by the copy engine (TMA) where it can, and through pointers otherwise.
 
 Either way, what lies outside the matrix is read as zero and is not written, so kernels need no masks of their own.
 Triton can lower descriptors to pointers by itself, but then loads one element at a time and prefetches nothing.
@@ -64,9 +64,15 @@ def store_result(
         store_tile(flipped, matrix, column, row, narrow_apart(tile, scale, DTYPE).T)
 
 
+def is_aligned(matrices: Tensor) -> bool:
+    """Whether the copy engine can address a stack: its rows are dense, apart, and start on 16 bytes."""
+    matrix, row, column = matrices.stride()
+    return column == 1 and matrix * row > 0 and ((matrix | row) * matrices.itemsize | matrices.data_ptr()) % 16 == 0
+
+
 def tiles(context: Context, matrices: Tensor, rows: int, columns: int) -> Tiles:
-    """Describes `matrices` to a kernel as tiles of `rows` x `columns`. Rows must be dense and start on 16 bytes."""
-    if context.facts.hopper:
+    """Describes `matrices`, whose rows are dense, to a kernel as tiles of `rows` x `columns`."""
+    if context.facts.hopper and is_aligned(matrices):
         return TensorDescriptor.from_tensor(matrices, [1, rows, columns])
     block_shape = tuple(tl.constexpr(size) for size in (1, rows, columns))
     return _Strided(matrices, matrices.shape[1], matrices.shape[2], matrices.stride(0), matrices.stride(1), block_shape)

@@ -10,11 +10,11 @@ from hotloop.ops.protocol import DecodingOps, Layers, Ops
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
+from hotloop.runtime.shapes import MAX_WIDTH
 
 log = logging.getLogger("hotloop")
 
 TRITON_RELEASES = ((3, 6), (3, 9))  # the oldest and the newest that the kernels are tested with
-MAX_WIDTH = 8192
 
 
 def largest_head_size(facts: Facts) -> int:

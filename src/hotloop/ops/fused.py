@@ -6,7 +6,6 @@ side stream, where they fill the multiprocessors that the main chain leaves idle
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from hotloop import kernels
 from hotloop.kernels import embedding, layer_norm, loss, optimizer
 from hotloop.kernels.attention import launch as attention
-from hotloop.kernels.cast import cast
+from hotloop.kernels.elementwise import copy, elementwise
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.sums import add_partials
@@ -22,9 +21,9 @@ from hotloop.ops.protocol import SMALL_BATCH, Affine, Saved, Stream, StreamGradi
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand
 from hotloop.runtime.random import Dropout
+from hotloop.runtime.shapes import LOGITS_AT_ONCE
 from hotloop.runtime.tuner import Tuner
 
-LOGITS_AT_ONCE = 16384 * 51200
 _STAGED_AT_ONCE = 1 << 23
 
 
@@ -43,7 +42,7 @@ class FusedOps:
 
     def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
         context = self.context
-        Tuner(context, Path(kernels.__file__).parent.rglob("*.py")).prepare(lambda: [work() for work in works])
+        Tuner(context, kernels.SOURCES).prepare(lambda: [work() for work in works])
         if context.checked:
             return list(works)
         torch.cuda.empty_cache()  # the workspace cannot use what the rehearsal left in the allocator
@@ -125,12 +124,9 @@ class FusedOps:
     def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
         shape = (len(x), layer.weight.master.shape[1])
         out = self._input_of(reader, *shape)
-        if not layer.weight.trained:
-            epilogue = epilogues.GELU_EXACT_ALONE if exact else epilogues.GELU_TANH_ALONE
-            matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias))
-            return out, None
-        slope = self.context.empty(*shape, dtype=out.dtype)  # it lies near 0 to 1, so in FP8 it needs no scale
-        epilogue = epilogues.GELU_EXACT if exact else epilogues.GELU_TANH
+        # The slope lies near 0 to 1, so in FP8 it needs no scale.
+        slope = self.context.empty(*shape, dtype=out.dtype) if layer.weight.trained else None
+        epilogue = epilogues.gelu(exact, layer.weight.trained)
         matmul(self.context, x, layer.weight.operand, out, epilogue, _working(layer.bias), extra=slope)
         return out, (slope, layer)
 
@@ -156,8 +152,7 @@ class FusedOps:
         self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         fp8_out = self._fp8(len(qkv), qkv.shape[1] // 3, reader.input_scale, FORWARD)
-        saved = attention.attention(self.context, qkv, packing, heads, scale, dropout, fp8_out)
-        return fp8_out or saved.out, saved
+        return attention.attention(self.context, qkv, packing, heads, scale, dropout, fp8_out)
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         d_qkv = self._gradient_of(source.weight, len(d_out))
@@ -180,15 +175,18 @@ class FusedOps:
     ) -> tuple[Tensor, Tensor]:
         losses, d_x = self.context.empty(len(x)), self._empty(*x.shape)
         for rows in _chunks(len(x), len(table.master)):
-            arguments = (x[rows], table.operand, vocabulary, targets[rows], scale, losses[rows], d_x[rows])
+            arguments = (x[rows], table.operand, vocabulary, targets[rows], scale.expand(len(x))[rows])
             epilogue = epilogues.ACCUMULATE if table.accumulate or rows.start else epilogues.PLAIN
-            matmul(self.context, *loss.cross_entropy_backward(self.context, *arguments), table.gradient, epilogue)
+            factors = loss.cross_entropy_backward(self.context, *arguments, losses[rows], d_x[rows])
+            if table.trained:
+                matmul(self.context, *factors, table.gradient, epilogue)
         return losses, d_x
 
     def cast(self, source: Tensor, target: Tensor) -> None:
         size = source.numel() if source.device == target.device else _STAGED_AT_ONCE
-        for piece, copy in zip(*(x.view(-1).split(max(size, 1)) for x in (source, target)), strict=True):
-            cast(self.context, piece.to(copy.device, non_blocking=True), copy)
+        # The kernel could read pinned memory itself, but the copy engine fills the link a little better.
+        for piece, into in zip(*(x.view(-1).split(max(size, 1)) for x in (source, target)), strict=True):
+            elementwise(self.context, copy, [piece.to(into.device, non_blocking=True)], into)
 
     def squares(self, x: Tensor) -> Tensor:
         return optimizer.squares(self.context, x)

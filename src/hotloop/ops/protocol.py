@@ -29,7 +29,7 @@ class Weight:
     working: Tensor  # what matrix products read: a 16-bit copy, or the master itself
     gradient: Tensor
     accumulate: bool = False  # whether backward adds to `gradient`, or overwrites it
-    trained: bool = True  # whether any backward follows
+    trained: bool = True  # whether its gradient is wanted
     middle: Tensor | None = None  # a row that the working copies have subtracted from each of theirs
     # Set if its products are in FP8: the copy that they read instead, and the scales of their other operands.
     fp8: Fp8 | None = None
@@ -143,7 +143,10 @@ class Ops(Protocol):
     def head_loss_backward(
         self, x: Operand, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The same losses, and the gradient of scale * their sum. One op, because the logits are too large to keep."""
+        """The same losses, and the gradient of the sum of scale * them. One op, as the logits are too large to keep.
+
+        `scale` is one number or, except in FP8, one for each token.
+        """
 
     # The update. Weights are stacks (count, rows, columns), and an op that changes one rewrites its `operand`.
 

@@ -208,12 +208,15 @@ class TwinOps:
     ) -> tuple[Tensor, Tensor]:
         losses, d_x, matrix = [], [], self._plain(table.operand)[:vocabulary]
         table.gradient[vocabulary:] = 0
-        for index, (chunk, wanted, scores, loss) in enumerate(self._scored(x, table, vocabulary, targets)):
+        weights, done = scale * (targets >= 0), 0
+        for chunk, wanted, scores, loss in self._scored(x, table, vocabulary, targets):
             d_logits = scores.exp_().scatter_(1, wanted.clamp(min=0)[:, None], torch.expm1(-loss)[:, None])
             if table.fp8:
                 d_logits = narrowed(d_logits, probability_scale(torch.ones_like(scale)), BACKWARD).widened(scale.dtype)
-            d_logits = d_logits.mul_((scale * (wanted >= 0))[:, None]).to(self.dtype)
-            _store_product(table.gradient[:vocabulary], d_logits.T, chunk, table.accumulate or index > 0)
+            d_logits = d_logits.mul_(weights[done : done + len(chunk), None]).to(self.dtype)
+            if table.trained:
+                _store_product(table.gradient[:vocabulary], d_logits.T, chunk, table.accumulate or done > 0)
+            done += len(chunk)
             losses.append(loss)
             d_x.append(d_logits @ matrix)
         return torch.cat(losses), torch.cat(d_x)

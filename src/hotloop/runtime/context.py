@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -33,7 +34,7 @@ class Context:
         self.facts = facts or Facts.of(self.device)
         self.checked = checked
         self.on_gpu = self.device.type == "cuda"
-        self.random = torch.tensor([seed, 0], dtype=torch.int64, device=self.device)  # Philox seed and offset
+        self.seed = seed
         self.plan: dict[str, str] = {}  # the name of a problem -> the name of the candidate that solves it
         self.met: set[str] = set()  # the names of the problems that have come up
         self.untuned: set[Any] = set()  # those problems that are not in the plan
@@ -45,6 +46,11 @@ class Context:
         self._earlier_aside: tuple[torch.cuda.Event, list[object]] | None = None
         self._rehearsed: set[Any] | None = None
         self._entered: list[ExitStack] = []
+
+    @cached_property
+    def random(self) -> Tensor:
+        """The Philox seed and offset. Made on first use, so that a context can be made while a graph is captured."""
+        return torch.tensor([self.seed, 0], dtype=torch.int64, device=self.device)
 
     def __enter__(self) -> Self:
         stack = ExitStack()

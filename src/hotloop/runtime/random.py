@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 PHILOX_ROUNDS = 7  # the fewest with which Philox-4x32 passes BigCrush
+FLAT_ROW = 2048  # for dropout on a tensor of any shape, so many elements count as a token
 
 # A draw for sampling is a multiple of 1 / DRAWS. One that is refused is followed by (draw * REDRAW + 1) mod DRAWS,
 # which sends neighbours far apart.
@@ -15,8 +16,8 @@ DRAWS, REDRAW = 2**24, 10368889
 class Dropout:
     rate: float
     state: Tensor  # a row of `Context.reserve`: the Philox seed and offset
-    first_token: Tensor  # where this micro-batch starts in the whole batch
-    aligned: bool  # whether that is always a multiple of eight
+    first_token: Tensor | int = 0  # where this micro-batch starts in the whole batch
+    aligned: bool = True  # whether that is always a multiple of eight
 
     @property
     def threshold(self) -> int:
@@ -26,4 +27,4 @@ class Dropout:
     @property
     def gain(self) -> float:
         """What survivors are multiplied by."""
-        return 65536 / (65536 - self.threshold)
+        return 1 / (1 - self.rate)

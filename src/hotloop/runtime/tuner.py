@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +38,22 @@ class Problem(Protocol):
     def candidates(self, facts: Facts) -> Iterable[str]: ...
 
     def trial(self, context: Context) -> Trial: ...
+
+
+class Sized(ABC):
+    """A problem that is named by its sizes, whose product is about its multiplications, and by all the rest."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> tuple[int, ...]: ...
+
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    def name(self) -> str:
+        return f"{'x'.join(map(str, self.sizes))} {self.kind}"
 
 
 class Tuner:

@@ -1,6 +1,6 @@
-"""Causal flash attention over packed documents: a portable version, and a faster one for Hopper.
+"""Flash attention: a portable version, and a faster one for causal attention on Hopper.
 
-Both read queries, keys and values in place from the packed (tokens, 3 * width) array, and both have three kernels.
+Both read queries, keys and values in place, with sequences laid end to end, and both have three kernels.
 Each kernel *owns* a tile of tokens and *streams* the tiles that these can see, or be seen by:
 
     forward      owns queries   streams keys and values       sums the output

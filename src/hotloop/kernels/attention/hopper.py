@@ -44,9 +44,9 @@ def _start_scores(rows: Shared, tiles: Shared, stage: gl.tensor) -> Any:
 
 
 @gluon.jit
-def _as_operand(weights: gl.tensor) -> gl.tensor:
+def _as_operand(weights: gl.tensor, ring: Pipe) -> gl.tensor:
     """The next product takes its left operand from the registers where it is."""
-    return gl.convert_layout(weights.to(gl.bfloat16), _OPERAND, assert_trivial=True)
+    return gl.convert_layout(weights.to(ring[0][0].dtype), _OPERAND, assert_trivial=True)
 
 
 @gluon.jit
@@ -72,7 +72,7 @@ def _mix(
     stage = receive(ring, base)
     scores = _masked(warpgroup_mma_wait(0, (_start_scores(q, keys, stage),)), 0, job, EARLIER, True)
     weights, shrink, top = softmax_step(scores, gl.full((BLOCK,), HIDDEN, gl.float32, BY_ROW), FACTOR)
-    used, mixed, totals = _as_operand(weights), _zeros(), _folded(weights)
+    used, mixed, totals = _as_operand(weights, ring), _zeros(), _folded(weights)
     for step in range(1, steps):
         mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
         stage = receive(ring, base + step)
@@ -80,7 +80,7 @@ def _mix(
         release(ring, base + step - 1)
         weights, shrink, top = softmax_step(_masked(scores, step, job, EARLIER), top, FACTOR)
         totals = totals * gl.convert_layout(shrink, gl.SliceLayout(1, _FOLDED))[:, None] + _folded(weights)
-        used, mixed = _as_operand(weights), mixed * shrink[:, None]
+        used, mixed = _as_operand(weights, ring), mixed * shrink[:, None]
     mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
     total = gl.convert_layout(gl.sum(totals, 1), BY_ROW)
     gl.store(statistics[0] + job[4], top + gl.log2(total))
@@ -105,7 +105,7 @@ def _query_gradient(
     gl.store(statistics[1] + job[4], mean)
     scores, d_weights = warpgroup_mma_wait(0, (scoring, d_scoring))
     weights = weights_again(_masked(scores, 0, job, EARLIER, True), log_sum, FACTOR)
-    d_scores, dq = _as_operand(weights * (d_weights - mean[:, None])), _zeros()
+    d_scores, dq = _as_operand(weights * (d_weights - mean[:, None]), ring), _zeros()
     following = receive(ring, base + 1, steps > 1)
     for step in range(1, steps):
         scoring, d_scoring = _start_scores(q, keys, following), _start_scores(do, values, following)
@@ -115,7 +115,7 @@ def _query_gradient(
         stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
         dq, d_scores = warpgroup_mma_wait(0, (summing, d_scores))
         release(ring, base + step - 1)
-        d_scores = _as_operand(fresh)
+        d_scores = _as_operand(fresh, ring)
     dq = warpgroup_mma(d_scores, buffer(keys, stage), dq)
     release(ring, base + steps - 1)
     return (dq * FACTOR,)
@@ -143,7 +143,7 @@ def _key_value_gradients(
     stage = receive(ring, base)
     scores, d_weights = warpgroup_mma_wait(0, (_start_scores(k, queries, stage), _start_scores(v, d_out, stage)))
     weights, fresh = _weigh(_masked(scores, 0, job, LATER, True), d_weights, ring, stage, FACTOR)
-    used, d_scores, dk, dv = _as_operand(weights), _as_operand(fresh), _zeros(), _zeros()
+    used, d_scores, dk, dv = _as_operand(weights, ring), _as_operand(fresh, ring), _zeros(), _zeros()
     following = receive(ring, base + 1, steps > 1)
     for step in range(1, steps):
         scoring, d_scoring = _start_scores(k, queries, following), _start_scores(v, d_out, following)
@@ -154,7 +154,7 @@ def _key_value_gradients(
         stage, following = following, receive(ring, base + step + 1, step + 1 < steps)
         dv, dk, used, d_scores = warpgroup_mma_wait(0, (summing_v, summing_k, used, d_scores))
         release(ring, base + step - 1)
-        used, d_scores = _as_operand(weights), _as_operand(fresh)
+        used, d_scores = _as_operand(weights, ring), _as_operand(fresh, ring)
     summing_v = warpgroup_mma(used, buffer(d_out, stage), dv, is_async=True)
     summing_k = warpgroup_mma(d_scores, buffer(queries, stage), dk, is_async=True)
     dv, dk = warpgroup_mma_wait(0, (summing_v, summing_k))

@@ -8,36 +8,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.kernels.attention import hopper, portable
+from hotloop.kernels.attention.rectangles import Rectangles, rectangles
 from hotloop.kernels.attention.spans import BLOCK, Spans, find_spans
 from hotloop.kernels.dropout import mask_key
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, parts
 from hotloop.runtime.random import Dropout
-from hotloop.runtime.tuner import Trial
+from hotloop.runtime.tuner import Sized, Trial
 
-Packing = tuple[Spans, ...]
+Packing = tuple[Spans, ...] | tuple[Rectangles, ...]  # one for each kernel
+Result = tuple[Tensor | None, ...]  # (heads, tokens, size), and for FP8 its flipped copy and its scale
 _FORWARD, _DQ, _DKV = range(3)
+_DOCUMENT = 1024  # tokens, in the tuner's trials
 
 
 class Attended(NamedTuple):
-    """What forward leaves for backward."""
+    """What forward and backward share. The first four are (heads, tokens, size)."""
 
-    qkv: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    log_sums: Tensor  # (heads, padded tokens)
     packing: Packing
     factor: float
     dropout: Dropout | None
-    out: Tensor
-    log_sums: Tensor  # (heads, padded tokens)
     version: str
-
-
-def pack(context: Context, positions: Tensor) -> Packing:
-    return find_spans(context, positions, hopper.GROUPS)
 
 
 def suits_hopper(context: Context, head_size: int, dropout: Dropout | None) -> bool:
     return context.facts.hopper and head_size == hopper.SIZE.value and dropout is None
+
+
+def choose_version(context: Context, q: Tensor, dropout: Dropout | None, fp8: bool = False) -> str:
+    """For causal attention within documents."""
+    heads, tokens, size = q.shape
+    return context.choose(Attention(tokens, heads, fp8, q.dtype)) if suits_hopper(context, size, dropout) else "triton"
 
 
 def _by_head(x: Tensor, size: int) -> Tensor:
@@ -45,18 +52,45 @@ def _by_head(x: Tensor, size: int) -> Tensor:
     return x.unflatten(1, (-1, size)).transpose(0, 1)
 
 
-def _launch(
-    context: Context, which: int, inputs: list[Tensor], result: Operand | None, rest: tuple[Any, ...], saved: Attended
-) -> None:
-    size = inputs[0].shape[2]
+def _result_by_head(result: Operand | None, size: int) -> tuple[Tensor | None, ...]:
     rows, flipped, scale = (None, None, None) if result is None else parts(result)
-    matrices = [*inputs, None if rows is None else _by_head(rows, size)]
-    flipped = None if flipped is None else flipped.unflatten(0, (-1, size))
-    arguments = (context, which, matrices, flipped, (scale, *rest), saved.packing[which])
+    return (
+        None if rows is None else _by_head(rows, size),
+        None if flipped is None else flipped.unflatten(0, (-1, size)),
+        scale,
+    )
+
+
+def _launch(context: Context, which: int, saved: Attended, inputs: list[Tensor], result: Result, *rest: Any) -> None:
+    rows, flipped, scale = result
+    arguments = (context, which, [*inputs, rows], flipped, (scale, *rest), saved.packing[which])
     if saved.version == "gluon":
         hopper.launch(*arguments, saved.factor)
     else:
         portable.launch(*arguments, mask_key(saved.dropout), saved.factor)
+
+
+def forward(context: Context, saved: Attended, fp8_out: Result = (None, None, None)) -> None:
+    """Fills `out` and `log_sums`."""
+    _launch(context, _FORWARD, saved, [saved.q, saved.k, saved.v, saved.out], fp8_out, saved.log_sums)
+
+
+def backward(context: Context, saved: Attended, d_out: Tensor, d_qkv: Result, partials: Tensor | None = None) -> None:
+    """Fills `d_qkv`, which has three times the heads."""
+    rest = (d_qkv, partials, saved.log_sums, context.empty(*saved.log_sums.shape))
+    _launch(context, _DQ, saved, [saved.q, d_out, saved.out, saved.k, saved.v], *rest)
+    _launch(context, _DKV, saved, [saved.k, saved.v, saved.q, d_out], *rest)
+
+
+def pack_evenly(context: Context, batch: int, queries: int, keys: int, causal: bool, version: str) -> Packing:
+    if version == "gluon":
+        return find_spans(context, None, batch * queries, queries, hopper.GROUPS)
+    return rectangles(batch, queries, keys, causal)
+
+
+# The next three are for the model's flat arrays.
+def pack(context: Context, positions: Tensor) -> Packing:
+    return find_spans(context, positions, len(positions), len(positions), hopper.GROUPS)
 
 
 def attention(
@@ -68,51 +102,52 @@ def attention(
     dropout: Dropout | None,
     fp8_out: Fp8 | None,
     version: str | None = None,
-) -> Attended:
-    """The mixed values are the result's `out`, (tokens, width). They also fill `fp8_out`, if that is given."""
+) -> tuple[Operand, Attended]:
+    """The mixed values, (tokens, width), are in `fp8_out` if that is given."""
     tokens, size = len(qkv), qkv.shape[1] // (3 * heads)
-    if version is None and suits_hopper(context, size, dropout):
-        version = context.choose(Attention(tokens, heads, fp8_out is not None))
+    q, k, v = _by_head(qkv, size).chunk(3)
+    version = version or choose_version(context, q, dropout, fp8_out is not None)
     out, log_sums = context.empty(tokens, heads * size, dtype=qkv.dtype), context.empty(heads, packing[_FORWARD].padded)
-    saved = Attended(qkv, packing, factor, dropout, out, log_sums, version or "triton")
-    _launch(context, _FORWARD, [*_by_head(qkv, size).chunk(3), _by_head(out, size)], fp8_out, (log_sums,), saved)
-    return saved
+    saved = Attended(q, k, v, _by_head(out, size), log_sums, packing, factor, dropout, version)
+    forward(context, saved, _result_by_head(fp8_out, size))
+    return fp8_out or out, saved
 
 
 def attention_backward(
     context: Context, d_out: Tensor, saved: Attended, d_qkv: Operand, column_sums: bool
 ) -> Tensor | None:
     """Fills `d_qkv`. Returns partial sums over its rows, if asked."""
-    heads, padded = saved.log_sums.shape
-    size = d_out.shape[1] // heads
-    (q, k, v), do = _by_head(saved.qkv, size).chunk(3), _by_head(d_out, size)
-    partials = context.empty(padded // BLOCK.value, 3 * heads * size) if column_sums else None
-    rest = (partials, saved.log_sums, context.empty(heads, padded))
-    _launch(context, _DQ, [q, do, _by_head(saved.out, size), k, v], d_qkv, rest, saved)
-    _launch(context, _DKV, [k, v, q, do], d_qkv, rest, saved)
+    size, blocks = saved.q.shape[2], saved.log_sums.shape[1] // BLOCK.value
+    partials = context.empty(blocks, 3 * d_out.shape[1]) if column_sums else None
+    backward(context, saved, _by_head(d_out, size), _result_by_head(d_qkv, size), partials)
     return partials
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Sized):
     """Forward and backward together, as a problem for the tuner, where both versions apply."""
 
     tokens: int
     heads: int
     fp8: bool
+    dtype: torch.dtype = torch.bfloat16
 
     @property
-    def name(self) -> str:
-        return f"attention {self.tokens}x{self.heads}" + " fp8" * self.fp8
+    def sizes(self) -> tuple[int, ...]:
+        return self.heads, self.tokens, _DOCUMENT, hopper.SIZE.value
+
+    @property
+    def kind(self) -> str:
+        return "attention " + ("fp8" if self.fp8 else str(self.dtype).removeprefix("torch."))
 
     def candidates(self, facts: Facts) -> list[str]:
         return ["gluon", "triton"]
 
     def trial(self, context: Context) -> Trial:
-        tokens, size, document = self.tokens, hopper.SIZE.value, 1024
+        tokens, size, document = self.tokens, hopper.SIZE.value, _DOCUMENT
         generator = torch.Generator(context.device).manual_seed(0)
         qkv, d_out = (
-            context.empty(tokens, count * self.heads * size, dtype=torch.bfloat16).normal_(generator=generator)
+            context.empty(tokens, count * self.heads * size, dtype=self.dtype).normal_(generator=generator)
             for count in (3, 1)
         )
         positions = torch.arange(tokens, dtype=torch.int32, device=context.device) % document
@@ -121,8 +156,9 @@ class Attention:
         def run(candidate: str) -> tuple[Operand, Operand, Tensor | None]:
             fp8_out = Fp8.empty(context, tokens, d_out.shape[1], scale, FORWARD) if self.fp8 else None
             d_qkv = Fp8.empty(context, tokens, qkv.shape[1], scale, BACKWARD) if self.fp8 else torch.empty_like(qkv)
-            saved = attention(context, qkv, pack(context, positions), self.heads, size**-0.5, None, fp8_out, candidate)
-            return fp8_out or saved.out, d_qkv, attention_backward(context, d_out, saved, d_qkv, column_sums=True)
+            packing = pack(context, positions)
+            out, saved = attention(context, qkv, packing, self.heads, size**-0.5, None, fp8_out, candidate)
+            return out, d_qkv, attention_backward(context, d_out, saved, d_qkv, column_sums=True)
 
         def expected(rows: slice) -> tuple[Tensor, Tensor]:
             leaf = qkv[rows].float().requires_grad_()

@@ -4,28 +4,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.attention import rectangles
 from hotloop.kernels.attention.softmax import softmax_step, weights_again
-from hotloop.kernels.attention.spans import BLOCK, EARLIER, HIDDEN, LATER, Reach, block_steps, causal, within_documents
+from hotloop.kernels.attention.spans import BLOCK, EARLIER, LATER, Reach, Spans, masked, walk
 from hotloop.kernels.dropout import MaskKey, kept_pairs
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.tiles import Tiles, load_tile, store_result, store_tile, tiles
 from hotloop.runtime.context import Context
+from hotloop.runtime.shapes import padded_tokens
+
+_LOWEST = tl.constexpr(-1e30)  # the maximum so far, which must be finite though a row's first tile may be all hidden
 
 
 @triton.jit
-def _own_block(spans: Reach, WAY: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's first token, where its head's statistics are, its steps, and what `_masked` needs."""
+def _own_block(spans: Reach, WALK: tl.constexpr, WAY: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's first token, where its head's statistics are, and its walk."""
     block = tl.program_id(1) if WAY == LATER else tl.num_programs(1) - 1 - tl.program_id(1)  # light work comes last
-    steps, clear = block_steps(spans, block)
-    return block * BLOCK, tl.program_id(0) * spans.padded, steps, (clear, spans.reach + block * BLOCK)
-
-
-@triton.jit
-def _masked(scores: tl.tensor, step: int, span: tl.tuple, WAY: tl.constexpr) -> tl.tensor:
-    offsets = tl.arange(0, BLOCK)
-    if step == 0:
-        scores = causal(scores, offsets, offsets, WAY)
-    return within_documents(scores, offsets, offsets, WAY, step, span[0], span[1])
+    origin, steps, span = WALK(spans, block, WAY)
+    return block * BLOCK, tl.program_id(0).to(tl.int64) * spans.padded, origin, steps, span
 
 
 @triton.jit
@@ -63,16 +59,18 @@ def attention_kernel(
     key: MaskKey,
     SIZE: tl.constexpr,
     FACTOR: tl.constexpr,
+    WALK: tl.constexpr,  # who sees whom: this and the next are from `spans.py` or `rectangles.py`
+    MASKED: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, steps, span = _own_block(spans, EARLIER)
+    first, statistics, origin, steps, span = _own_block(spans, WALK, EARLIER)
     q = load_tile(queries, head, first, 0)
-    top = tl.full((BLOCK,), HIDDEN, tl.float32)
+    top = tl.full((BLOCK,), _LOWEST, tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
     for step in range(steps):
-        at = first - step * BLOCK
-        scores = _masked(tl.dot(q, load_tile(keys, head, at, 0).T), step, span, EARLIER)
+        at = origin - step * BLOCK
+        scores = MASKED(tl.dot(q, load_tile(keys, head, at, 0).T), step, span, EARLIER)
         weights, shrink, top = softmax_step(scores, top, FACTOR)
         total = total * shrink + tl.sum(weights, 1)
         if key is not None:
@@ -103,18 +101,20 @@ def attention_dq_kernel(
     key: MaskKey,
     SIZE: tl.constexpr,
     FACTOR: tl.constexpr,
+    WALK: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, steps, span = _own_block(spans, EARLIER)
+    first, statistics, origin, steps, span = _own_block(spans, WALK, EARLIER)
     q, do = load_tile(queries, head, first, 0), load_tile(d_out, head, first, 0)
     log_sum = tl.load(log_sums + statistics + first + offsets)[:, None]
     mean = tl.sum(do.to(tl.float32) * load_tile(out, head, first, 0).to(tl.float32), 1)
     tl.store(means + statistics + first + offsets, mean)
     dq = tl.zeros(q.shape, tl.float32)
     for step in range(steps):
-        at = first - step * BLOCK
+        at = origin - step * BLOCK
         k = load_tile(keys, head, at, 0)
-        weights = weights_again(_masked(tl.dot(q, k.T), step, span, EARLIER), log_sum, FACTOR)
+        weights = weights_again(MASKED(tl.dot(q, k.T), step, span, EARLIER), log_sum, FACTOR)
         d_weights = tl.dot(do, load_tile(values, head, at, 0).T)
         if key is not None:
             d_weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), d_weights * key.gain, 0.0)
@@ -138,17 +138,19 @@ def attention_dkv_kernel(
     key: MaskKey,
     SIZE: tl.constexpr,
     FACTOR: tl.constexpr,
+    WALK: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> None:
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
-    first, statistics, steps, span = _own_block(spans, LATER)
+    first, statistics, origin, steps, span = _own_block(spans, WALK, LATER)
     k, v = load_tile(keys, head, first, 0), load_tile(values, head, first, 0)
     dk, dv = tl.zeros(k.shape, tl.float32), tl.zeros(k.shape, tl.float32)
     # Everything is transposed (keys by queries), so that the weights feed the next products straight from registers.
     for step in range(steps):
-        at = first + step * BLOCK
+        at = origin + step * BLOCK
         q, do = load_tile(queries, head, at, 0), load_tile(d_out, head, at, 0)
         log_sum = tl.load(log_sums + statistics + at + offsets)[None, :]
-        weights = weights_again(_masked(tl.dot(k, q.T), step, span, LATER), log_sum, FACTOR)
+        weights = weights_again(MASKED(tl.dot(k, q.T), step, span, LATER), log_sum, FACTOR)
         used, d_weights = weights, tl.dot(v, do.T)
         if key is not None:
             survivors = kept_pairs(key, at + offsets, head, first, BLOCK).T
@@ -176,12 +178,12 @@ def launch(
 ) -> None:
     """`matrices`, `flipped` and `rest` are the kernel's arguments, in order."""
     assert matrices[0] is not None
-    (kernel, stages), (heads, _, size) = _KERNELS[which], matrices[0].shape
+    (kernel, stages), (heads, tokens, size) = _KERNELS[which], matrices[0].shape
     columns = max(16, triton.next_power_of_2(size))  # the extra ones read as zeros
     if columns > 64 and context.facts.shared_memory < 150_000:
         stages = 1
     described = [None if x is None else tiles(context, x, BLOCK.value, columns) for x in matrices]
     described.append(None if flipped is None else tiles(context, flipped, columns, BLOCK.value))
-    context.launch(
-        kernel, (heads, spans.padded // BLOCK.value), *described, *rest, spans, key, size, factor, num_stages=stages
-    )
+    sight = (walk, masked) if isinstance(spans, Spans) else (rectangles.walk, rectangles.masked)
+    grid = (heads, padded_tokens(tokens) // BLOCK.value)
+    context.launch(kernel, grid, *described, *rest, spans, key, size, factor, *sight, num_stages=stages)

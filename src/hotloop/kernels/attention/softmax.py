@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hotloop.kernels.gemm.epilogues import LOG2_E
+from hotloop.kernels.arithmetic import LOG2_E
 
 
 @triton.jit

@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from hotloop.runtime.context import Context
+from hotloop.runtime.shapes import padded_tokens
 
 BLOCK = tl.constexpr(64)  # tokens that are owned together
 EARLIER, LATER = tl.constexpr(-1), tl.constexpr(1)  # the ways in which queries and keys walk
-HIDDEN = tl.constexpr(float("-inf"))  # a masked score. Every row meets itself in its first step, so maxima are finite
+HIDDEN = tl.constexpr(float("-inf"))  # a masked score
 _SECTION = tl.constexpr(4096)  # tokens whose keys and values stay in L2 together
-_PADDING = 256  # to whole jobs, so that no kernel needs a mask for these arrays or for its own statistics
 
 Reach: TypeAlias = tl.tuple  # a `Spans`, inside a kernel
 
@@ -59,20 +59,31 @@ def _record(
 
 
 @triton.jit
-def _document_start(positions: tl.tensor, tokens: tl.tensor, count: int) -> tl.tensor:
-    return tokens - tl.load(positions + tokens, tokens < count, 0)
+def _document_start(positions: tl.tensor, tokens: tl.tensor, count: int, length: int) -> tl.tensor:
+    if positions is None:
+        position = tl.where(tokens < count, tokens % length, 0)
+    else:
+        position = tl.load(positions + tokens, tokens < count, 0)
+    return tokens - position
 
 
 @triton.jit
 def spans_kernel(
-    positions: tl.tensor, count: int, bits: int, forward: Reach, dq: Reach, dkv: Reach, JOBS: tl.constexpr
+    positions: tl.tensor,  # or None, if all documents have one `length`
+    length: int,
+    count: int,
+    bits: int,
+    forward: Reach,
+    dq: Reach,
+    dkv: Reach,
+    JOBS: tl.constexpr,
 ) -> None:
     tokens = tl.program_id(0) * _SECTION + tl.arange(0, _SECTION)
-    start = _document_start(positions, tokens, count)
+    start = _document_start(positions, tokens, count, length)
     last = tokens  # of the same document, by binary search
     for bit in range(bits - 1, -1, -1):
         further = last + (1 << bit)
-        last = tl.where(_document_start(positions, further, count) == start, further, last)
+        last = tl.where(_document_start(positions, further, count, length) == start, further, last)
     # Each kernel starts where the one before it ended, on what is still in L2.
     _record(forward, tokens, tokens - start, EARLIER, JOBS[0], True)
     _record(dq, tokens, tokens - start, EARLIER, JOBS[1], True)
@@ -102,12 +113,28 @@ def within_documents(
     return scores
 
 
-def find_spans(context: Context, positions: Tensor, blocks_a_job: tuple[int, int, int]) -> tuple[Spans, ...]:
-    """The spans of the three kernels: forward, dQ, and dK with dV."""
-    count, jobs = len(positions), tuple(BLOCK.value * blocks for blocks in blocks_a_job)
-    padded = triton.cdiv(count, _PADDING) * _PADDING
+@triton.jit
+def walk(spans: Reach, block: int, WAY: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """The first token of the tile where a block starts, its steps, and what `masked` needs."""
+    steps, clear = block_steps(spans, block)
+    return block * BLOCK, steps, (clear, spans.reach + block * BLOCK)
+
+
+@triton.jit
+def masked(scores: tl.tensor, step: int, span: tl.tuple, WAY: tl.constexpr) -> tl.tensor:
+    offsets = tl.arange(0, BLOCK)
+    if step == 0:
+        scores = causal(scores, offsets, offsets, WAY)
+    return within_documents(scores, offsets, offsets, WAY, step, span[0], span[1])
+
+
+def find_spans(
+    context: Context, positions: Tensor | None, count: int, length: int, blocks_a_job: tuple[int, int, int]
+) -> tuple[Spans, ...]:
+    """The spans of the three kernels: forward, dQ, and dK with dV. No document has more than `length` tokens."""
+    jobs, padded = tuple(BLOCK.value * blocks for blocks in blocks_a_job), padded_tokens(count)
     empty = partial(context.empty, dtype=torch.int32)
     spans = tuple(Spans(empty(padded), empty(padded // BLOCK.value, 2), empty(padded // job), padded) for job in jobs)
     grid = (triton.cdiv(padded, _SECTION.value),)
-    context.launch(spans_kernel, grid, positions, count, count.bit_length(), *spans, jobs, num_warps=32)
+    context.launch(spans_kernel, grid, positions, length, count, length.bit_length(), *spans, jobs, num_warps=32)
     return spans

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.gemm.epilogues import INTERPRETED
+from hotloop.kernels.arithmetic import INTERPRETED
 
 Layer: TypeAlias = tl.tuple  # `Columns`, inside a kernel
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import LOG2_E
 from hotloop.kernels.decoding.chain import begin, launch_chained, take_turn
-from hotloop.kernels.gemm.epilogues import LOG2_E
 from hotloop.runtime.context import Context
 from hotloop.runtime.random import DRAWS, REDRAW
 

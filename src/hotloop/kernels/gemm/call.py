@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hotloop.kernels.gemm.epilogues import Epilogue
+from hotloop.kernels.tiles import is_aligned
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,9 @@ class Call:
     @property
     def transposed(self) -> tuple[bool, bool]:
         return self.a.stride(2) != 1, self.b.stride(2) != 1
+
+    @property
+    def aligned(self) -> tuple[bool, bool, bool]:
+        """Whether the copy engine can address a, b, and the result with the extra matrix."""
+        a, b = (is_aligned(x) if x.stride(2) == 1 else is_aligned(x.mT) for x in (self.a, self.b))
+        return a, b, all(is_aligned(x) for x in (self.out, self.extra) if x is not None)

@@ -1,7 +1,7 @@
 """The ways to compute a matrix product, as data, and which of them suit a given one."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from hotloop.kernels.gemm.call import Call
-from hotloop.kernels.gemm.epilogues import ACCUMULATE, BIAS, PLAIN, Epilogue
+from hotloop.kernels.gemm.epilogues import ACCUMULATE, BIAS, BLEND, PLAIN, SCALED, Epilogue
 from hotloop.kernels.gemm.hopper import Hopper
 from hotloop.kernels.gemm.portable import Portable
 from hotloop.kernels.sums import add_partials
@@ -27,6 +27,7 @@ PORTABLE_TILINGS = (
     Portable(128, 128, depth_bytes=64, stages=4, warps=4),
     Portable(64, 128, depth_bytes=64, stages=4, warps=4),
 )
+FLOAT32_TILINGS = (Portable(128, 128, depth_bytes=128, stages=2, warps=8),)
 
 # Hopper adds FP8 products with about 14 bits, so a long sum loses its small terms. Longer ones are split, or go to
 # cuBLAS, which can move its sums to float32 as it goes.
@@ -51,8 +52,12 @@ class Cublas:
             )  # fmt: skip
             if epilogue is ACCUMULATE:
                 out += product
+        elif epilogue is SCALED:
+            torch.baddbmm(out, a, b, alpha=call.arguments[0], beta=0, out=out)
+        elif epilogue is BLEND and call.extra is not None:
+            torch.baddbmm(call.extra, a, b, alpha=call.arguments[0], beta=call.arguments[1], out=out)
         elif len(out) > 1:
-            torch.bmm(a, b, out=out)
+            torch.bmm(a, b, out=out, **wider)
         elif epilogue is PLAIN:
             torch.mm(a[0], b[0], out=out[0], **wider)
         else:
@@ -87,13 +92,19 @@ def _parts(tiles: int, k: int, facts: Facts) -> int:
     return min(range(1, 17), key=cost)
 
 
-@cache
+@lru_cache(4096)
 def candidates(
-    facts: Facts, count: int, shape: tuple[int, int, int], fp8: bool, out: torch.dtype | None, epilogue: Epilogue
+    facts: Facts,
+    count: int,
+    shape: tuple[int, int, int],
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype | None],
+    aligned: bool,
+    epilogue: Epilogue,
 ) -> dict[str, Cublas | Kernel]:
-    m, n, k = shape
-    found: list[Cublas | Kernel] = [Cublas()] if epilogue in (PLAIN, BIAS, ACCUMULATE) else []
-    for tiling in HOPPER_TILINGS if facts.hopper else PORTABLE_TILINGS:
+    (m, n, k), fp8, out = shape, dtypes[0].itemsize == 1, dtypes[2]
+    found: list[Cublas | Kernel] = [Cublas()] if epilogue in (PLAIN, BIAS, ACCUMULATE, SCALED, BLEND) else []
+    tilings = HOPPER_TILINGS if facts.hopper and aligned else PORTABLE_TILINGS
+    for tiling in FLOAT32_TILINGS if dtypes[0] == torch.float32 else tilings:
         tiles = triton.cdiv(m, tiling.rows) * triton.cdiv(n, tiling.columns)
         parts = _parts(tiles, k, facts) if count == 1 and epilogue in (PLAIN, ACCUMULATE) else 1
         too_long = fp8 and facts.hopper and k > parts * LONGEST_FP8_SUM and bool(found) and isinstance(found[0], Cublas)

@@ -9,7 +9,6 @@ column). `extra` is the same tile of another matrix, for epilogues that read one
 in PyTorch, against which the tuner checks every candidate.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -20,17 +19,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-LOG2_E = tl.constexpr(math.log2(math.e))
-_GELU_LINEAR = tl.constexpr(math.sqrt(2 / math.pi))
-_GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(2 / math.pi))
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-_NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))
+from hotloop.kernels.gelu import gelu_exact, gelu_tanh
 
 Tile: TypeAlias = tl.tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Epilogue:
     name: str
     function: Any
@@ -90,29 +84,30 @@ ACCUMULATE = Epilogue("accumulate", _accumulate, lambda product, extra, rows: (p
 
 
 @triton.jit
-def _tanh(x: Tile) -> Tile:
-    if INTERPRETED:
-        y = 2 * tl.sigmoid(2 * x) - 1
-    else:  # one instruction, and four times as exact as bfloat16
-        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
-    return y
+def _scaled(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    return arguments[0] * product, product
 
 
-# GELU returns its slope too. That shares the tanh, and leaves backward one multiplication.
+SCALED = Epilogue("scaled", _scaled, lambda product, extra, rows, alpha: (alpha * product,))
+
+
+@triton.jit
+def _blend(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
+    return arguments[0] * product + arguments[1] * extra.to(tl.float32), product
+
+
+BLEND = Epilogue("blend", _blend, lambda product, extra, rows, alpha, beta: (alpha * product + beta * extra,), "read")
+
+
+# GELU stores its slope too, which leaves backward one multiplication.
 @triton.jit
 def _gelu_tanh(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
-    x = _biased(product, arguments[0], at)
-    square = x * x
-    gate = 0.5 + 0.5 * _tanh(x * (_GELU_LINEAR + _GELU_CUBIC * square))
-    y = x * gate
-    return y, gate + (y - y * gate) * (2 * _GELU_LINEAR + 6 * _GELU_CUBIC * square)
+    return gelu_tanh(_biased(product, arguments[0], at), True)
 
 
 @triton.jit
 def _gelu_exact(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
-    x = _biased(product, arguments[0], at)
-    gate = 0.5 + 0.5 * tl.erf(x * _SQRT_HALF)
-    return x * gate, gate + x * _NORMAL_PEAK * tl.exp2(x * x * (-0.5 * LOG2_E))
+    return gelu_exact(_biased(product, arguments[0], at), True)
 
 
 def _gelu_twin(approximate: str) -> Callable[..., tuple[Tensor, ...]]:
@@ -128,6 +123,10 @@ GELU_TANH = Epilogue("gelu_tanh", _gelu_tanh, _gelu_twin("tanh"), "written")
 GELU_EXACT = Epilogue("gelu_exact", _gelu_exact, _gelu_twin("none"), "written")
 # Where no backward follows, the slope is not stored, and so the compiler does not compute it.
 GELU_TANH_ALONE, GELU_EXACT_ALONE = (replace(x, name=f"{x.name} alone", extra=None) for x in (GELU_TANH, GELU_EXACT))
+
+
+def gelu(exact: bool, with_slope: bool) -> Epilogue:
+    return ((GELU_TANH_ALONE, GELU_TANH), (GELU_EXACT_ALONE, GELU_EXACT))[exact][with_slope]
 
 
 @triton.jit

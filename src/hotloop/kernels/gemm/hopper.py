@@ -14,6 +14,7 @@ groups of warps multiply, in one of two arrangements:
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -121,7 +122,7 @@ def _tile_by_tile(
     FORM: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> gl.tensor:
-    """Each tile leaves before the next one starts: in turns, and for float32 results, which cannot be packed."""
+    """Each tile leaves before the next one starts: in turns, and for float32 and float16, which packing would spoil."""
     IN_TURNS: gl.constexpr = tile.shape[0] == FORM.rows
     APART: gl.constexpr = 2 if IN_TURNS else 1
     PIECES: gl.constexpr = FORM.columns // FORM.piece
@@ -279,12 +280,17 @@ class Hopper:
 
     def launch(self, context: Context, call: Call, sums: Tensor | None) -> None:
         wide = call.out is not None and call.out.itemsize == 4
+        packs = self.together and not wide and call.a.dtype != torch.float16
         depth_bytes, piece = 128, 32 if wide else 64
         matrices, work, form = lay_out(call, self.rows, self.columns, depth_bytes, piece, self.own_rows, descriptor)
 
         # Buffers for pieces of the result, its flipped copy and the extra matrix. The stages get what is left.
         fp8, stored = int(call.flipped is not None), int(call.out is not None)
-        slots = {"read": (fp8, fp8, 2), "written": (1, fp8, 1), None: (2 * stored, 2 * fp8, 0)}[call.epilogue.extra]
+        slots = {
+            "read": (fp8, fp8, 2 if packs else self.columns // piece),
+            "written": (1, fp8, 1),
+            None: (2 * stored, 2 * fp8, 0),
+        }[call.epilogue.extra]
         sizes = (0 if x is None else x.itemsize for x in (call.out, call.flipped, call.extra))
         staging = 2 * self.own_rows * piece * sum(count * size for count, size in zip(slots, sizes, strict=True))
         stages = (context.facts.shared_memory - staging - 1024) // (depth_bytes * (self.rows + self.columns))
@@ -292,6 +298,6 @@ class Hopper:
         context.launch(
             hopper_gemm_kernel, (context.resident_grid(work.tiles),),
             *matrices, sums, call.scales, call.arguments, work, call.epilogue.function, form,
-            _overlapped if self.together and not wide else _tile_by_tile, self.rows // self.own_rows, stages, slots,
+            _overlapped if packs else _tile_by_tile, self.rows // self.own_rows, stages, slots,
             num_warps=warps, maxnreg=168 if warps == 4 else 96,
         )  # fmt: skip

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import exact_dot
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.gemm.call import Call
 from hotloop.kernels.gemm.schedule import Work, lay_out, pieces, place, product_unit, row_shifts
@@ -50,7 +51,7 @@ def gemm_kernel(
         for step in range(work.steps):
             k = first + step * FORM.depth
             a_tile = _operand(a, source, top, k, FORM.transposed[0])
-            product = tl.dot(a_tile, _operand(b, source, k, left, FORM.transposed[1]), product)
+            product = exact_dot(a_tile, _operand(b, source, k, left, FORM.transposed[1]), product)
 
         finished += tl.num_programs(0)
         matrix, top, left, _, _ = place(work, finished, FORM)
@@ -105,5 +106,5 @@ class Portable:
         context.launch(
             gemm_kernel, (context.resident_grid(work.tiles, resident),),
             *matrices, sums, call.scales, call.arguments, work, call.epilogue.function, form,
-            FLATTEN=context.facts.hopper, num_warps=self.warps, num_stages=self.stages,
+            FLATTEN=context.facts.hopper and all(call.aligned), num_warps=self.warps, num_stages=self.stages,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from hotloop.kernels.gemm.epilogues import ACCUMULATE, Epilogue
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
 from hotloop.runtime.fp8 import FORWARD, PEAK
-from hotloop.runtime.tuner import Trial
+from hotloop.runtime.tuner import Sized, Trial
 
 _FACTOR = 4  # of the FP8 scratch matrices
 
@@ -26,8 +26,14 @@ class Blank:
     dtype: torch.dtype
 
 
+def _stand_in(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return Blank(argument.shape, argument.dtype)
+    return 0.75 if isinstance(argument, float) else argument
+
+
 @dataclass(frozen=True)
-class Product:
+class Product(Sized):
     """Everything about a call that the best candidate for it depends on."""
 
     shape: tuple[int, int, int]  # m, n, k
@@ -36,27 +42,32 @@ class Product:
     epilogue: Epilogue
     arguments: tuple[Any, ...] = ()
     count: int = 1
+    aligned: tuple[bool, bool, bool] = (True, True, True)
 
     @classmethod
     def of(cls, call: Call) -> "Product":
         count, m, k = call.a.shape
         dtypes = (call.a.dtype, call.b.dtype, None if call.out is None else call.out.dtype)
-        blanks = tuple(Blank(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in call.arguments)
-        return cls((m, call.b.shape[2], k), call.transposed, dtypes, call.epilogue, blanks, count)
+        blanks = tuple(map(_stand_in, call.arguments))
+        return cls((m, call.b.shape[2], k), call.transposed, dtypes, call.epilogue, blanks, count, call.aligned)
 
     @property
-    def name(self) -> str:
-        shape = "x".join(map(str, (self.count, *self.shape)))
+    def sizes(self) -> tuple[int, ...]:
+        return self.count, *self.shape
+
+    @property
+    def kind(self) -> str:
         layout = "".join("nt"[flag] for flag in self.transposed)
         types = " ".join(map(str, self.dtypes)).replace("torch.", "")
-        return f"{shape} {layout} {types} {self.epilogue.name}" + " no bias" * (self.arguments == (None,))
+        odd = "".join(f", {name} unaligned" for name, flag in zip("abc", self.aligned, strict=True) if not flag)
+        return f"{layout} {types} {self.epilogue.name}{' no bias' * (self.arguments == (None,))}{odd}"
 
     @property
     def fp8(self) -> bool:
         return self.dtypes[0].itemsize == 1
 
     def candidates(self, facts: Facts) -> dict[str, Cublas | Kernel]:
-        return candidates(facts, self.count, self.shape, self.fp8, self.dtypes[2], self.epilogue)
+        return candidates(facts, self.count, self.shape, self.dtypes, all(self.aligned), self.epilogue)
 
     def _scratch(self, context: Context) -> Call:
         (m, n, k), (a_type, b_type, out_type) = self.shape, self.dtypes
@@ -68,10 +79,14 @@ class Product:
             drawn = context.empty(*shape, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype)
             return drawn.normal_(std=deviation, generator=generator).to(dtype)
 
-        def operand(rows: int, columns: int, dtype: torch.dtype, transposed: bool) -> Tensor:
-            shape = (self.count, columns, rows) if transposed else (self.count, rows, columns)
-            stored = noise(shape, dtype, k**-0.25 * (_FACTOR if self.fp8 else 1))
-            return stored.mT if transposed else stored
+        def stack(rows: int, columns: int, dtype: torch.dtype, aligned: bool, deviation: float | None = None) -> Tensor:
+            gap = -columns % (16 // dtype.itemsize) if aligned else int(columns * dtype.itemsize % 16 == 0)
+            shape = (self.count, rows, columns + gap)
+            return (noise(shape, dtype, deviation) if deviation else context.empty(*shape, dtype=dtype))[..., :columns]
+
+        def operand(index: int, rows: int, columns: int) -> Tensor:
+            rest = ((a_type, b_type)[index], self.aligned[index], k**-0.25 * (_FACTOR if self.fp8 else 1))
+            return stack(columns, rows, *rest).mT if self.transposed[index] else stack(rows, columns, *rest)
 
         def scale(dtype: torch.dtype | None) -> Tensor | None:
             return (
@@ -80,12 +95,12 @@ class Product:
                 else None
             )
 
-        a, b = operand(m, k, a_type, self.transposed[0]), operand(k, n, b_type, self.transposed[1])
-        out = None if out_type is None else context.empty(self.count, m, n, dtype=out_type)
+        a, b = operand(0, m, k), operand(1, k, n)
+        out = None if out_type is None else stack(m, n, out_type, self.aligned[2])
         flipped = None if scale(out_type) is None or out is None else context.empty(self.count, n, m, dtype=out.dtype)
         extra = out if self.epilogue is ACCUMULATE else None
-        if self.epilogue.extra and extra is None:
-            extra = noise((self.count, m, n), torch.bfloat16 if flipped is None else FORWARD)
+        if self.epilogue.extra and extra is None and out is not None:
+            extra = stack(m, n, out.dtype if flipped is None else FORWARD, self.aligned[2], 1.0)
         arguments = tuple(noise(x.shape, x.dtype, 0.25) if isinstance(x, Blank) else x for x in self.arguments)
         scales = (scale(a_type), scale(b_type), scale(out_type))
         return Call(a, b, out, self.epilogue, arguments, extra, flipped, scales)

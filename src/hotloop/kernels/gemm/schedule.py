@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import LOG2_E
 from hotloop.kernels.fp8 import true_unit
 from hotloop.kernels.gemm.call import Call
-from hotloop.kernels.gemm.epilogues import LOG2_E
 
 Work: TypeAlias = tl.tuple  # a `_Work`, inside a kernel
 

@@ -1,0 +1,63 @@
+"""`embedding`: rows of a table, with a gradient that has the same bits on every run."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.library import custom_op
+
+from hotloop.errors import TensorError
+from hotloop.functional.arguments import FLOATS, IDS, check, check_ids, wide, wrong_shapes
+from hotloop.functional.devices import kernels_for, note
+from hotloop.runtime.shapes import MAX_WIDTH
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """As `F.embedding`. The row `padding_idx` gets no gradient."""
+    check("embedding", FLOATS, weight=weight)
+    check("embedding", IDS, weight, input=input)
+    if weight.dim() != 2 or (input.numel() and not weight.shape[0]):
+        raise wrong_shapes("embedding", "weight must be (rows, width), with at least one row", weight=weight)
+    rows = weight.shape[0]
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise TensorError(f"embedding: padding_idx must be one of the table's {rows} rows, not {padding_idx}.")
+    if weight.shape[1] > MAX_WIDTH:
+        note(weight.device, "embedding", f"the kernel takes widths up to {MAX_WIDTH}")
+    return _embedding(input, weight, -1 if padding_idx is None else padding_idx % rows)
+
+
+@custom_op("hotloop::embedding", mutates_args=())
+def _embedding(ids: Tensor, table: Tensor, padding: int) -> Tensor:
+    check_ids("embedding", ids, len(table))
+    if ids.numel() and table.shape[1] <= MAX_WIDTH and (kernels := kernels_for(table)):
+        return kernels.embedding(ids, table)
+    return F.embedding(ids, table)
+
+
+@custom_op("hotloop::embedding_backward", mutates_args=())
+def _embedding_gradient(d_out: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
+    d_out, ids = d_out.reshape(ids.numel(), d_out.shape[-1]), ids.flatten()
+    if d_out.shape[1] <= MAX_WIDTH and (kernels := kernels_for(d_out)):
+        d_table = kernels.embedding_backward(d_out, ids, rows)
+    else:
+        d_table = torch.ops.aten.embedding_dense_backward(d_out.to(wide(d_out.dtype)), ids, rows, -1, False).to(
+            d_out.dtype
+        )
+    if padding >= 0:
+        d_table[padding].zero_()
+    return d_table
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0])
+    ctx.rows, ctx.padding = inputs[1].shape[0], inputs[2]
+
+
+def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+    return None, _embedding_gradient(d_out, *ctx.saved_tensors, ctx.rows, ctx.padding), None
+
+
+_embedding.register_fake(lambda ids, table, padding: table.new_empty(*ids.shape, table.shape[1]))
+_embedding_gradient.register_fake(lambda d_out, ids, rows, padding: d_out.new_empty(rows, d_out.shape[-1]))
+_embedding.register_autograd(_backward, setup_context=_setup)

@@ -1,0 +1,67 @@
+"""The first two of attention's three steps as an op: a batched product, and a softmax.
+
+The scores between them are float32. Released GPT-2's reach 280, where bfloat16 has steps of 2.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from hotloop.functional.arguments import wide
+from hotloop.functional.devices import kernels_for
+from hotloop.functional.products import product_gradients, stacked
+from hotloop.runtime.shapes import MAX_KEYS
+
+
+@custom_op("hotloop::attention_weights", mutates_args=())
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """(batch, heads, queries, keys), which is the mask's shape too. A query that sees no key gets zeros."""
+    weights = _empty_weights(q, k)
+    scores = q.new_empty(weights.shape, dtype=wide(q.dtype))
+    if k.shape[2] <= MAX_KEYS and (kernels := kernels_for(q, k)):
+        kernels.product(stacked(q), stacked(k, flip=True), None, 1.0, 0.0, stacked(scores))
+        kernels.softmax(scores, mask, scale, causal, weights)
+        return weights
+    torch.bmm(stacked(q).to(scores.dtype), stacked(k, flip=True).to(scores.dtype), out=stacked(scores)).mul_(scale)
+    if mask is not None:
+        scores = scores.add_(mask) if mask.is_floating_point() else scores.masked_fill_(~mask, -torch.inf)
+    if causal:
+        scores.masked_fill_(torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu_(1), -torch.inf)
+    return weights.copy_(scores.softmax(3)).masked_fill_(scores.isneginf().all(3, keepdim=True), 0)
+
+
+@custom_op("hotloop::softmax_backward", mutates_args=())
+def _score_gradient(d_weights: Tensor, weights: Tensor) -> Tensor:
+    d_scores = weights.new_empty(weights.shape)
+    if weights.shape[3] <= MAX_KEYS and (kernels := kernels_for(weights)):
+        kernels.softmax_backward(d_weights, weights, d_scores)
+        return d_scores
+    d, w = (x.to(wide(x.dtype)) for x in (d_weights, weights))
+    return d_scores.copy_(w * (d - (w * d).sum(3, keepdim=True)))
+
+
+def _empty_weights(q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*q.shape[:3], k.shape[2])
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2], output)
+    ctx.scale = inputs[4]
+
+
+def _backward(ctx: Any, d_weights: Tensor) -> tuple[Tensor | None, ...]:
+    (q, k, weights), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    d_scores = _score_gradient(d_weights, weights)
+    return (
+        *product_gradients(d_scores, q, k, False, True, ctx.scale, wanted),
+        d_scores if wanted[2] else None,
+        None,
+        None,
+    )
+
+
+attention_weights.register_fake(_empty_weights)
+_score_gradient.register_fake(lambda d_weights, weights: weights.new_empty(weights.shape))
+attention_weights.register_autograd(_backward, setup_context=_setup)
