@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from hotloop.preparing import prepare
     from hotloop.runtime.context import Context
     from hotloop.runtime.graphed import graphed
-    from hotloop.training.run import Run, train
+    from hotloop.training.run import train
+    from hotloop.training.summary import Run
 
 __all__ = [
     "Context",
@@ -31,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Context": "runtime.context",
     "Model": "inference.model",
-    "Run": "training.run",
+    "Run": "training.summary",
     "graphed": "runtime.graphed",
     "load": "inference.model",
     "prepare": "preparing",

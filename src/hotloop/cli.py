@@ -14,9 +14,9 @@ from hotloop.commands import RUN
 from hotloop.data.options import Preparing
 from hotloop.errors import DeviceError, UserError
 from hotloop.inference.options import Evaluation, Loading, Sampling
+from hotloop.notes import notes_shown
 from hotloop.options import Checked, flag
 from hotloop.serving.options import Serving
-from hotloop.training.notes import notes_shown
 from hotloop.training.options import Options, Tuning
 
 _DATA = "files, folders or globs: text, JSON Lines, JSON, CSV, TSV, Parquet, or tokens"

@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hotloop.notes import in_notebook
 from hotloop.runtime.device import Facts
-from hotloop.training.notes import in_notebook
 from hotloop.training.parallel import Group
 from hotloop.training.recipe import Recipe
 from hotloop.training.resume import Standing

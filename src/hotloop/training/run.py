@@ -11,6 +11,7 @@ from typing import Any
 
 from hotloop.data.sources import Paths
 from hotloop.errors import UserError
+from hotloop.notes import in_notebook, notes_shown_in_notebook
 from hotloop.ops.choice import choose_ops, choose_precision
 from hotloop.runtime.context import Context
 from hotloop.training import resume
@@ -23,7 +24,6 @@ from hotloop.training.joining import joined
 from hotloop.training.listeners import Callback, Listeners
 from hotloop.training.loop import Loop, is_over
 from hotloop.training.memory import Budget, Fit, device_failures
-from hotloop.training.notes import in_notebook, notes_shown_in_notebook
 from hotloop.training.options import Options
 from hotloop.training.parallel import Group
 from hotloop.training.profile import profile
@@ -31,8 +31,7 @@ from hotloop.training.progress import Progress
 from hotloop.training.recipe import resolve
 from hotloop.training.saving import Saver, restore, restore_plan
 from hotloop.training.step import Step
-from hotloop.training.summary import Run as Run
-from hotloop.training.summary import suitable_prompt
+from hotloop.training.summary import Run, suitable_prompt
 from hotloop.training.trackers import Trackers, check_installed
 
 log = logging.getLogger("hotloop")

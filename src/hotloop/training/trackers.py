@@ -48,7 +48,7 @@ class Trackers:
         return self._group.by_first(lambda: self._start_wandb(recipe, wandb_id)) if self._options.wandb else wandb_id
 
     def _start_wandb(self, recipe: Recipe, wandb_id: str | None) -> str:
-        import wandb  # type: ignore[import-not-found, unused-ignore]
+        import wandb
 
         try:
             self._wandb = wandb.init(
