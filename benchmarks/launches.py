@@ -42,7 +42,7 @@ def attention(length: int) -> None:
         "fused": lambda: functional.attention(q, k, v),
     }
     for name, work in ways.items():
-        show(f"Attention, length {length:,}, {name}", *(from_python(run, 100) for run in (work, hotloop.graphed(work))))
+        show(f"Attention, length {length:,}, {name}", *from_python([work, hotloop.graphed(work)], 100))
 
 
 def training_step(tokens: int) -> float:
@@ -53,12 +53,12 @@ def training_step(tokens: int) -> float:
         parameters = Parameters(config, FusedOps(context), one_pass=True)
         parameters.initialise(seed=0)
         step = Step(Optimizer(parameters, 0.1, 1.0, False), tokens, tokens)
-        return from_python(partial(step.train, batch, 1e-4), 3)
+        return from_python([partial(step.train, batch, 1e-4)], 4)[0]
 
 
 def decoding_step(folder: Path) -> float:
     model = hotloop.load(folder, slots=1)
-    return from_python(partial(model.complete, [[1]], max_tokens=_NEW_TOKENS, temperature=0), 1) / _NEW_TOKENS
+    return from_python([partial(model.complete, [[1]], max_tokens=_NEW_TOKENS, temperature=0)], 1)[0] / _NEW_TOKENS
 
 
 def without_and_with(measure: Callable[[], float]) -> list[float]:

@@ -13,7 +13,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -55,18 +55,20 @@ def both_ways(function: Function, sets: list[tuple[list[Tensor], Tensor]]) -> No
         kept += [out, torch.autograd.grad(out, [x for x in inputs if x.requires_grad], d_out.to(out.dtype))]
 
 
-def from_python(run: Callable[[], object], repeats: int = 5) -> float:
-    """Median microseconds."""
-    times = []
-    for _ in range(5):
-        run()  # the queue is not empty at the start of a real call either
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        torch.cuda.synchronize()
-        times.append(1e6 * (time.perf_counter() - began) / repeats)
-    return statistics.median(times)
+def from_python(runs: Sequence[Callable[[], object]], repeats: int, rounds: int = 5) -> list[float]:
+    """The median microseconds of each. They take turns, after one call that prepares."""
+    times: list[list[float]] = [[] for _ in runs]
+    for run in runs:
+        run()
+    for _ in range(rounds):
+        for run, own in zip(runs, times, strict=True):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            torch.cuda.synchronize()
+            own.append(1e6 * (time.perf_counter() - began) / repeats)
+    return [statistics.median(own) for own in times]
 
 
 def peak_gib(run: Callable[[], object]) -> float:
@@ -93,9 +95,8 @@ def measure(name: str, size: str, cache: str) -> dict[str, Any]:
     with hotloop.Context():
         sets = [inputs_of(name, size) for _ in range(_SETS if case.least_bytes else 1)]
         runs = {peer: partial(both_ways, function, sets) for peer, function in functions(name, size).items()}
-        python = {
-            peer: from_python(run, 1 if size != "small" and "entropy" in name else 5) for peer, run in runs.items()
-        }
+        slow = max(from_python(list(runs.values()), 1, 1)) > 8000
+        python = dict(zip(runs, from_python(list(runs.values()), *((3, 3) if slow else (20, 5))), strict=True))
         gib = {peer: peak_gib(run) / len(sets) for peer, run in runs.items()}
         torch.cuda.empty_cache()
         graph = time_in_turns({peer: run for peer, run in runs.items() if (name, peer) not in _UNCAPTURABLE})
@@ -113,8 +114,7 @@ def measure(name: str, size: str, cache: str) -> dict[str, Any]:
 def bandwidth() -> float:
     """Bytes a microsecond, read and written by a large copy."""
     source, target = torch.randn(2, 1 << 28, device="cuda")
-    with hotloop.Context():
-        return 2 * source.nbytes / time_in_turns({"copy": lambda: target.copy_(source)})["copy"]
+    return 2 * source.nbytes / from_python([lambda: target.copy_(source)], 20)[0]
 
 
 def line(result: dict[str, Any], limit: float) -> str:
@@ -153,7 +153,6 @@ def main() -> None:
                     continue
                 results.append(future.result())
                 print(line(results[-1], limit), flush=True)
-            worker.shutdown(wait=False)
     arguments.json.write_text(json.dumps({"bytes_per_microsecond": limit, "results": results}, indent=1))
 
 

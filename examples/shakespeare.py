@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 MODEL = "--tokenizer chars --layers 6 --heads 6 --width 384 --context 256 --dropout 0.2"
-RUN = "--batch-tokens 16384 --steps 2000 --val-every 100 --out runs/shakespeare"
+RUN = "--batch-tokens 16384 --steps 1200 --val-every 100 --out runs/shakespeare"
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("text", type=Path)

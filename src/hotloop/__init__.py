@@ -7,10 +7,10 @@ from hotloop.errors import DeviceError, TensorError, UserError
 
 if TYPE_CHECKING:
     from hotloop import functional
+    from hotloop.graphing.calls import graphed
     from hotloop.inference.model import Model, load
     from hotloop.preparing import prepare
     from hotloop.runtime.context import Context
-    from hotloop.runtime.graphed import graphed
     from hotloop.training.run import train
     from hotloop.training.summary import Run
 
@@ -33,7 +33,7 @@ _HOMES = {
     "Context": "runtime.context",
     "Model": "inference.model",
     "Run": "training.summary",
-    "graphed": "runtime.graphed",
+    "graphed": "graphing.calls",
     "load": "inference.model",
     "prepare": "preparing",
     "train": "training.run",

@@ -32,6 +32,9 @@ class Poisoned(Context):
         memory = super().empty(*shape, dtype=dtype)
         return memory.fill_(torch.nan) if dtype.is_floating_point else memory
 
+    def launch(self, kernel, *arguments, **options):
+        return super().launch(kernel, *arguments, **options) or kernel  # the interpreter has no compiled form
+
 
 @dataclass
 class Maker:
@@ -332,6 +335,7 @@ SMALL_FP8 = {
 
 LARGE = {
     "embedding, 124m": partial(embedding, lengths=[1024] * 32, width=768, vocabulary=50257, common=0.3),
+    "embedding, past the sort's limit": partial(embedding, lengths=[1024] * 65, width=64, vocabulary=50257),
     "norm, 124m": partial(add_norm, tokens=8192, width=768, outlier=2950),
     "norm, 1558m": partial(add_norm, tokens=4000, width=1600, rate=0.1),
     "mlp, 124m": partial(in_one_pass, case=mlp, tokens=16384, width=768),

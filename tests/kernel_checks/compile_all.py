@@ -30,6 +30,9 @@ class AbsentDriver:
 class Compiling(Context):
     label = ""
 
+    def capturing(self):
+        return True  # so that nothing is taped, and then played
+
     def launch(self, kernel, grid, *args, **options):
         compiled = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
         ptx = compiled.asm["ptx"]

@@ -67,6 +67,11 @@ def _mend(patch):
         """As in the compiler, a constant times a tensor is a tensor."""
         return other * constant if isinstance(other, tl.tensor) else times(constant, other)
 
+    def sort(x):
+        """Triton's network of comparisons takes seconds here."""
+        return tl.tensor(interpreter.TensorHandle(np.sort(x.handle.data), x.dtype), x.type)
+
+    patch.setattr(tl, "sort", sort)
     patch.setattr(tl.constexpr, "__mul__", multiply)
     patch.setattr(builder, "create_masked_store", store)
     patch.setattr(builder, "create_masked_load", load)

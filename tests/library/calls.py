@@ -67,9 +67,8 @@ class Call:
     def __init__(self, function: Callable, *tensors, dtypes=(BF16,)):
         self.function, self.tensors, self.dtypes = function, tensors, dtypes
 
-    def inputs(self, dtype, device="cpu"):
-        """The same values in every type, but in float32 with all its bits."""
-        generator, made = torch.Generator().manual_seed(0), []
+    def inputs(self, dtype, device="cpu", seed=0):
+        generator, made = torch.Generator().manual_seed(seed), []
         for each in self.tensors:
             if isinstance(each, Ids):
                 made.append(torch.randint(each.least, each.limit, each.shape, generator=generator).to(device))

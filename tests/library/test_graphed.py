@@ -7,6 +7,7 @@ import torch
 
 import hotloop
 from hotloop import functional
+from hotloop.graphing.surroundings import Gradients, Modes, Optimizers
 from library.calls import BF16, CALLS, LARGE, with_gradients
 
 
@@ -96,7 +97,7 @@ def test_writes_to_arguments_reach_the_caller(mode):
 @pytest.mark.gpu
 def test_module_follows_its_weights_and_its_mode_under_autocast():
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(1.0)).cuda(), torch.ones(8, device="cuda")
-    graphed = hotloop.graphed(model)
+    graphed = hotloop.graphed(lambda x: model(x))
     for training in [True] * 3 + [False] * 4:
         with torch.no_grad(), torch.autocast("cuda", BF16):
             model.train(training)[0].weight += 1
@@ -123,6 +124,85 @@ def test_what_a_graph_cannot_do_is_refused():
     assert torch.rand(1, device="cuda").item() < 1  # the GPU and its generator still work
     with pytest.raises(hotloop.UserError, match="inside the function"):
         hotloop.graphed(layer)(x).sum().backward()
+    for function, message in (lambda xs: xs.append(x), "changed a list"), (lambda xs: object(), "cannot return"):
+        with pytest.raises(hotloop.TensorError, match=message):
+            hotloop.graphed(function)([x])
+    writing = hotloop.graphed(lambda x, part: x.add_(1) + part.sum())
+    writing(x, x[:2])
+    with pytest.raises(hotloop.TensorError, match="shares memory"):
+        writing(x, x[:2])
     for arguments, message in [((x, x.cpu()), "Move it"), ((x, object()), "cannot take"), ((layer.bias, x), "Detach")]:
         with pytest.raises(hotloop.TensorError, match=message):
             hotloop.graphed(torch.add)(*arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("zeroing", ["outside", "inside", "accumulating"])
+def test_optimizer_outside_gets_each_calls_gradients(zeroing):
+    batches, weights = [torch.randn(n, 8, device="cuda") for n in [4, 4, 4, 3, 3, 4, 3, 4]], []
+    for wrap in hotloop.graphed, lambda function: function:
+        weight = torch.ones(8, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([weight], 0.01)
+
+        def backward(x, weight=weight, optimizer=optimizer):
+            if zeroing == "inside":
+                optimizer.zero_grad()
+            (x @ weight).square().mean().backward()
+
+        function = wrap(backward)
+        for index, x in enumerate(batches):
+            function(x)
+            if zeroing != "accumulating" or index % 2:
+                optimizer.step()
+                if zeroing != "inside":
+                    optimizer.zero_grad(set_to_none=zeroing == "outside")
+        weights.append(weight)
+    assert torch.equal(*weights)
+
+
+@pytest.mark.gpu
+def test_schedule_works_on_a_rate_that_is_a_tensor():
+    weight, x = torch.zeros(1, device="cuda", requires_grad=True), torch.ones(1, device="cuda")
+    optimizer = torch.optim.Adam([weight], torch.tensor(1.0, device="cuda"), capturable=True)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = hotloop.graphed(lambda x: (optimizer.zero_grad(), (weight @ x).backward(), optimizer.step()))
+    for _ in range(4):
+        step(x)
+        schedule.step()
+    assert weight.item() == pytest.approx(-1.875, rel=1e-4)
+
+
+def test_stale_optimizer_is_noticed():
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)
+    with Optimizers() as noted:
+        optimizer.step()
+    noted.check()
+    optimizer.param_groups[0]["lr"] = 0.2
+    with pytest.raises(hotloop.UserError, match="make the learning rate a tensor"):
+        noted.check()
+    optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.raises(hotloop.UserError, match="was loaded"):
+        noted.check()
+
+
+def test_gradients_are_bound_again_and_a_changed_start_is_noticed():
+    fresh, added = (torch.ones(1, requires_grad=True) for _ in range(2))
+    added.grad = torch.zeros(1)
+    with Gradients() as noted:
+        (fresh + added).backward()
+    noted.check()
+    noted.bind()
+    assert fresh.grad.item() == 1
+    for _ in range(2):
+        with pytest.raises(hotloop.UserError, match="set_to_none=False"):
+            noted.check()
+        fresh.grad = added.grad = None
+
+
+def test_switching_any_module_is_noticed():
+    model = torch.nn.Sequential(torch.nn.Dropout())
+    modes = Modes()
+    model[0].eval()
+    assert len(modes.switched()) == 1
+    model.train()
+    assert not modes.switched()

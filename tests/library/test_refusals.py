@@ -46,6 +46,7 @@ X, ELSEWHERE, IDS = torch.ones(4, 8), torch.ones(4, 8, device="meta"), torch.zer
         (lambda: hf.attention(X, X, X, X), r"attn_mask must broadcast to \(4, 4\)"),
         (lambda: hf.attention(X, X, X, IDS), "attn_mask is torch.int64"),
         (lambda: hf.attention(X, X, ELSEWHERE), "value is on meta"),
+        (lambda: hf.attention(X, X, X, scale=X[0, 0]), "scale must be a plain number, not Tensor"),
         (lambda: hf.attention(X, X, X, dropout_p=-1), "dropout_p"),
         (lambda: hf.linear_cross_entropy(X, X, IDS[:3]), r"target is \(3,\)"),
         (lambda: hf.linear_cross_entropy(X, X, IDS.float()), "target is torch.float32"),

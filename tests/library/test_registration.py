@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop import functional
-from library.calls import BF16, CALLS, FP32, RANDOM, with_gradients
+from library.calls import BF16, CALLS, RANDOM, with_gradients
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -116,11 +116,24 @@ def test_checkpointing_draws_the_same_mask():
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
 
 
-def test_second_derivatives_are_refused():
-    x = torch.ones(3, dtype=FP32, requires_grad=True)
-    [slope] = torch.autograd.grad(functional.gelu(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
+@pytest.mark.parametrize("name", ["gelu", "layer_norm", "linear_gelu", "attention", "linear_cross_entropy"])
+def test_second_derivatives_are_refused(name):
+    x, *others = CALLS[name].inputs(BF16)
+    with pytest.raises(RuntimeError, match=r"no autograd formula|second derivatives"):
+        [slope] = torch.autograd.grad(CALLS[name].function(functional, x, *others).sum(), x, create_graph=True)
         slope.sum().backward()
+
+
+def test_forward_mode_is_refused():
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(functional.gelu, (torch.ones(1),), (torch.ones(1),))
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if "," not in name and name != "attention"])
+def test_results_can_be_changed_in_place(name):
+    inputs = CALLS[name].inputs(BF16, DEVICE)
+    CALLS[name].function(functional, *inputs).add_(1).sum().backward()
+    assert any(x.grad is not None for x in inputs)
 
 
 def test_a_cpu_needs_no_triton():

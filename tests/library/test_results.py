@@ -33,6 +33,8 @@ def assert_as_exact_as_pytorch(got, plain, exact):
 
 
 def assert_matches(call, dtype, device):
+    if device == "cuda":
+        call.results(call.inputs(dtype, device, seed=1))  # what is checked is then played from a tape
     inputs = call.inputs(dtype, device)
     assert_as_exact_as_pytorch(call.results(inputs), call.results(inputs, PLAIN), call.results(widened(inputs), PLAIN))
 
@@ -176,6 +178,12 @@ def test_mean_of_no_targets_is_nan_with_zero_gradients(device):
     loss = functional.linear_cross_entropy(x, weight, torch.full_like(targets, -100))
     loss.backward()
     assert loss.isnan() and not x.grad.any() and not weight.grad.any()
+
+
+def test_ignored_row_does_not_reach_the_loss(device):
+    x, weight, targets = (x.detach() for x in CALLS["linear_cross_entropy"].inputs(BF16, device))
+    x[0], targets[0] = torch.nan, 0
+    assert functional.linear_cross_entropy(x, weight, targets.clamp(min=0), ignore_index=0).isfinite()
 
 
 def test_loss_is_the_same_without_gradients_and_in_pieces(device, monkeypatch):

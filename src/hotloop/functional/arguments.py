@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from hotloop.errors import TensorError
 
@@ -19,6 +21,8 @@ def check(op: str, dtypes: Sequence[torch.dtype] | None, beside: Tensor | None =
             raise TensorError(f"{op}: {name} must be a tensor, not {type(x).__name__}.")
         if x.layout != torch.strided or x.is_nested:
             raise TensorError(f"{op}: {name} is sparse or nested. Make it a dense tensor.")
+        if unpack_dual(x).tangent is not None:  # PyTorch would pass on a tangent of zero
+            raise TensorError(f"{op}: forward-mode gradients are not supported. Use PyTorch's own op for them.")
         if dtypes and x.dtype not in dtypes:
             raise TensorError(
                 f"{op}: {name} is {x.dtype}. Convert it to {' or '.join([str(each) for each in dtypes])}."
@@ -69,9 +73,22 @@ def broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
     return tuple(result)
 
 
+def number(op: str, name: str, x: float) -> float:
+    """PyTorch would take a tensor's value, and drop its gradient."""
+    if not isinstance(x, float | int | Real):
+        raise TensorError(f"{op}: {name} must be a plain number, not {type(x).__name__}.")
+    return x
+
+
 def check_rate(op: str, name: str, rate: float) -> None:
-    if not (isinstance(rate, int | float) and 0 <= rate <= 1):
+    if not 0 <= number(op, name, rate) <= 1:
         raise TensorError(f"{op}: {name} must be a number from 0 to 1, not {rate!r}.")
+
+
+def refuse_second_order(op: str) -> None:
+    """For a backward that uses results of forward of which autograd knows nothing."""
+    if torch.is_grad_enabled():
+        raise TensorError(f"{op}: second derivatives (create_graph=True) are not supported. Use PyTorch's own op.")
 
 
 def is_exact(op: str, approximate: str) -> bool:

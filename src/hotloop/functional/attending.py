@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotloop.functional.arguments import FLOATS, broadcast, check, check_rate, given, operands, wrong_shapes
+from hotloop.functional.arguments import FLOATS, broadcast, check, check_rate, given, number, operands, wrong_shapes
 from hotloop.functional.devices import NARROW, largest_head, note
 from hotloop.functional.flash import flash_attention
 from hotloop.functional.pointwise import draw_state, dropout
@@ -56,12 +56,13 @@ def attention(
     if attn_mask is not None and broadcast(attn_mask.shape, scores) != scores:
         raise wrong_shapes("attention", f"attn_mask must broadcast to {scores}", attn_mask=attn_mask)
 
-    scale = max(1, q.shape[-1]) ** -0.5 if scale is None else scale
+    scale = max(1, q.shape[-1]) ** -0.5 if scale is None else number("attention", "scale", scale)
     q, k, v = [_four_axes(x, batch) for x in (q, k, v)]
     if attn_mask is None and not need_weights and dropout_p < 1:
         return _with_axes(_fused(q, k, v, dropout_p, is_causal, scale), batch)
     if k.shape[2] > MAX_KEYS:
         note(q.device, "attention", f"the softmax kernel takes up to {MAX_KEYS} keys")
+    q, k, v = [x.flatten(0, 1).unflatten(0, x.shape[:2]) for x in (q, k, v)]  # if that copies, backward need not
     mask = None if attn_mask is None else _four_axes(attn_mask.expand(scores), batch)
     weights = dropout(attention_weights(q, k, mask, is_causal, scale), dropout_p)
     out = _with_axes(product(weights, v, False, False, 1.0, 0.0, None), batch)

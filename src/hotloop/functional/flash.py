@@ -12,7 +12,6 @@ from torch.library import custom_op
 
 from hotloop.functional.arguments import end_to_end, wide
 from hotloop.functional.devices import kernels_for
-from hotloop.runtime.random import Dropout
 from hotloop.runtime.shapes import padded_tokens
 
 _ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -26,7 +25,7 @@ def flash_attention(
     """The result, and the logarithms of the softmax's denominators, in whatever order backward wants them."""
     out, log_sums = _empty_results(q, k, v, state, rate, causal, scale, interleaved)
     if kernels := kernels_for(q):
-        kernels.attention([q, k, v, out], log_sums, causal, scale, _dropout(rate, state), interleaved)
+        kernels.attention(q, k, v, out, log_sums, state, rate, causal, scale, interleaved)
     else:
         mixed, sums = _ON_CPU(*(x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v)), 0.0, causal, scale=scale)
         out.copy_(mixed)
@@ -41,23 +40,18 @@ def _gradients(
 ) -> Tensor:  # fmt: skip
     """All three in one array, which `_apart` takes apart."""
     d_qkv = _empty_gradients(q, k, interleaved)
+    d_out = d_out if d_out.stride() == out.stride() else torch.empty_like(out).copy_(d_out)
     if q.shape != k.shape:
         d_qkv.zero_()  # the shorter ones leave a gap
     if kernels := kernels_for(q):
-        kernels.attention_backward(
-            d_out, d_qkv, [q, k, v, out], log_sums, causal, scale, _dropout(rate, state), interleaved
-        )
+        kernels.attention_backward(d_out, d_qkv, q, k, v, out, log_sums, state, rate, causal, scale, interleaved)
     else:
-        dense = (x if x.stride(3) == 1 else x.contiguous() for x in (d_out, q, k, v, out))
-        gradients = _ON_CPU_BACKWARD(*dense, _leading(log_sums, q), 0.0, causal, scale=scale)
+        dense = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+        gradients = _ON_CPU_BACKWARD(d_out, *dense, out, _leading(log_sums, q), 0.0, causal, scale=scale)
         for part, gradient in zip(d_qkv.chunk(3), gradients, strict=True):
             laid = end_to_end(gradient, interleaved)
             part[:, : laid.shape[1]] = laid
     return d_qkv
-
-
-def _dropout(rate: float, state: Tensor | None) -> Dropout | None:
-    return None if state is None else Dropout(rate, state)
 
 
 def _leading(log_sums: Tensor, q: Tensor) -> Tensor:
@@ -79,6 +73,10 @@ def _empty_gradients(q: Tensor, k: Tensor, interleaved: bool) -> Tensor:
 
 
 def _apart(d_qkv: Tensor, q: Tensor, k: Tensor, interleaved: bool) -> list[Tensor]:
+    if q.shape == k.shape:  # the usual case, in fewer calls
+        batch, heads, length, size = q.shape
+        whole = d_qkv.view(3, heads, batch, length, size).transpose(1, 2) if interleaved else d_qkv.view(3, *q.shape)
+        return list(whole.unbind())
     parts = []
     for part, (batch, heads, length, size) in zip(d_qkv.chunk(3), (q.shape, k.shape, k.shape), strict=True):
         used = part[:, : batch * length]

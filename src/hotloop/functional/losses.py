@@ -12,7 +12,17 @@ from torch import Tensor
 from torch.library import custom_op
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import IDS, as_rows, check, check_ids, given, operands, wide, wrong_shapes
+from hotloop.functional.arguments import (
+    IDS,
+    as_rows,
+    check,
+    check_ids,
+    given,
+    operands,
+    refuse_second_order,
+    wide,
+    wrong_shapes,
+)
 from hotloop.functional.devices import kernels_for, note
 from hotloop.functional.pointwise import times
 from hotloop.ops.protocol import Ops, Weight
@@ -111,6 +121,7 @@ def _total_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) 
 
 
 def _total_backward(ctx: Any, d_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order(_NAME)
     pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
     return *(times(x, d_total) if wanted and d_total is not None else None for x, wanted in pairs), *[None] * 4
 
@@ -121,6 +132,7 @@ def _losses_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _losses_backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_order(_NAME)
     trained = ctx.needs_input_grad[1]
     _, d_x, d_table = _total(*ctx.saved_tensors, ctx.ignored, d_losses, trained)
     return d_x, d_table if trained else None, None, None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from hotloop.functional.arguments import FLOATS, as_rows, autocasting, check, given, wide, wrong_shapes
+from hotloop.functional.arguments import FLOATS, as_rows, autocasting, check, given, number, wide, wrong_shapes
 from hotloop.functional.devices import COVERED, kernels_for, note
 from hotloop.runtime.shapes import MAX_WIDTH
 
@@ -34,7 +34,7 @@ def layer_norm(
     if shape[0] > MAX_WIDTH:
         note(input.device, "layer_norm", f"the kernels take widths up to {MAX_WIDTH}")
     dtype = wide(input.dtype) if input.is_cuda and autocasting(input) else input.dtype  # as PyTorch's autocast has it
-    return _layer_norm(input, weight, bias, eps, dtype)[0]
+    return _layer_norm(input, weight, bias, number("layer_norm", "eps", eps), dtype)[0]
 
 
 @custom_op("hotloop::layer_norm", mutates_args=())
@@ -58,7 +58,7 @@ def _layer_norm_gradients(
     """Of the input, the weight and the bias."""
     if x.shape[-1] <= MAX_WIDTH and (kernels := kernels_for(x)):
         d_x, d_weight, d_bias = gradients = _empty_gradients(d_out, x, moments, weight)
-        kernels.layer_norm_backward(as_rows(d_out), as_rows(x), moments, weight, d_x, [d_weight, d_bias])
+        kernels.layer_norm_backward(as_rows(d_out), as_rows(x), moments, weight, d_x, d_weight, d_bias)
         return gradients
     gain = moments.new_ones(x.shape[-1]) if weight is None else weight.to(moments.dtype)
     inputs = (as_rows(each).to(moments.dtype) for each in (d_out, x))

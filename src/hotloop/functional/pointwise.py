@@ -1,5 +1,6 @@
 """The ops that treat each element by itself: `add`, `gelu`, `dropout` and `cast`."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import FLOATS, broadcast, check, check_rate, is_exact, wide, wrong_shapes
+from hotloop.functional.arguments import FLOATS, broadcast, check, check_rate, is_exact, number, wide, wrong_shapes
 from hotloop.functional.devices import COVERED, kernels_for
 from hotloop.ops.philox import drop
 from hotloop.runtime.random import FLAT_ROW, Dropout
@@ -25,12 +26,12 @@ def _form(exact: bool) -> str:
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """input + alpha * other, with broadcasting and type promotion, as `torch.add`."""
     check("add", FLOATS, input=input)
-    if isinstance(other, int | float):
+    if isinstance(other, float | int | Real):
         return torch.add(input, other, alpha=alpha)
     check("add", FLOATS, input, other=other)
     if input.shape != other.shape and broadcast(input.shape, other.shape) is None:
         raise wrong_shapes("add", "the shapes must broadcast", input=input, other=other)
-    return _add(input, other, alpha)
+    return _add(input, other, number("add", "alpha", alpha))
 
 
 @custom_op("hotloop::add", mutates_args=())
@@ -108,7 +109,7 @@ def draw_state(device: torch.device) -> Tensor:
 @custom_op("hotloop::dropout", mutates_args=())
 def _dropout(x: Tensor, state: Tensor, rate: float) -> Tensor:
     if kernels := kernels_for(x):
-        return kernels.dropout(x, Dropout(rate, state))
+        return kernels.dropout(x, state, rate)
     rows = F.pad(x.flatten(), (0, -x.numel() % FLAT_ROW)).view(-1, FLAT_ROW)
     return drop(rows, Dropout(rate, state)).flatten()[: x.numel()].view(x.shape).clone()
 

@@ -9,7 +9,16 @@ from torch import Tensor
 from torch.library import custom_op
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import as_rows, broadcast, given, is_exact, operands, wrong_shapes
+from hotloop.functional.arguments import (
+    as_rows,
+    broadcast,
+    given,
+    is_exact,
+    number,
+    operands,
+    refuse_second_order,
+    wrong_shapes,
+)
 from hotloop.functional.devices import NARROW, kernels_for
 from hotloop.functional.pointwise import gelu
 
@@ -26,9 +35,11 @@ def batched_matmul(
 ) -> Tensor:
     """alpha * a @ b + beta * c, as a new tensor. The axes before the last two broadcast, and so does `c`.
 
-    Matrices and their rows may lie at any distances in memory: they are read in place.
+    Matrices and their rows may lie at any distances in memory: they are read in place. Several batch axes are
+    merged into one, which takes a copy if no view can do it.
     """
     a, b, *added = operands("batched_matmul", a=a, b=b, **given(c=c))
+    alpha, beta = number("batched_matmul", "alpha", alpha), number("batched_matmul", "beta", beta)
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     if (
         min(a.dim(), b.dim()) < 2
@@ -158,6 +169,7 @@ def _linear_gelu_setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 def _linear_gelu_backward(ctx: Any, d_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if d_out is None:
         return (None,) * 5
+    refuse_second_order("linear_gelu")
     (x, weight, slope), wanted = ctx.saved_tensors, ctx.needs_input_grad
     d_before, d_bias = _through_gelu(d_out, slope)
     d_x, d_weight = product_gradients(d_before, as_rows(x), weight, False, True, 1.0, wanted)

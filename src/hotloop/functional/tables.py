@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import FLOATS, IDS, check, check_ids, wide, wrong_shapes
+from hotloop.functional.arguments import FLOATS, IDS, as_rows, check, check_ids, wide, wrong_shapes
 from hotloop.functional.devices import kernels_for, note
 from hotloop.runtime.shapes import MAX_WIDTH
 
@@ -32,7 +31,9 @@ def _embedding(ids: Tensor, table: Tensor, padding: int) -> Tensor:
     check_ids("embedding", ids, len(table))
     if ids.numel() and table.shape[1] <= MAX_WIDTH and (kernels := kernels_for(table)):
         return kernels.embedding(ids, table)
-    return F.embedding(ids, table)
+    out = _empty_rows(ids, table, padding)  # a view, as F.embedding returns, could not be changed in place
+    torch.index_select(table, 0, ids.flatten(), out=as_rows(out))
+    return out
 
 
 @custom_op("hotloop::embedding_backward", mutates_args=())
@@ -49,6 +50,10 @@ def _embedding_gradient(d_out: Tensor, ids: Tensor, rows: int, padding: int) -> 
     return d_table
 
 
+def _empty_rows(ids: Tensor, table: Tensor, padding: int) -> Tensor:
+    return table.new_empty(*ids.shape, table.shape[1])
+
+
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[0])
     ctx.rows, ctx.padding = inputs[1].shape[0], inputs[2]
@@ -58,6 +63,6 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
     return None, _embedding_gradient(d_out, *ctx.saved_tensors, ctx.rows, ctx.padding), None
 
 
-_embedding.register_fake(lambda ids, table, padding: table.new_empty(*ids.shape, table.shape[1]))
+_embedding.register_fake(_empty_rows)
 _embedding_gradient.register_fake(lambda d_out, ids, rows, padding: d_out.new_empty(rows, d_out.shape[-1]))
 _embedding.register_autograd(_backward, setup_context=_setup)

@@ -37,7 +37,7 @@ class TuningContext(Context):
             candidates = list(problem.candidates(self.facts))
             if math.prod(problem.sizes) < _WORTH_TUNING:  # the last is plain Triton, which compiles soonest
                 return "cublas" if "cublas" in candidates else str(candidates[-1])
-            if torch.cuda.is_current_stream_capturing():  # nothing can be timed now
+            if self.capturing():  # nothing can be timed now
                 return str(candidates[0])
             # Another thread is free of the caller's autocast, gradient mode, dispatch modes and memory pool.
             try:

@@ -32,32 +32,57 @@ def _first_token(key: MaskKey) -> tl.tensor:
 
 @triton.jit
 def _philox(key: MaskKey, tokens: tl.tensor, head: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, ...]:
-    groups, tokens = tl.broadcast(groups[None, :], _first_token(key) + tokens[:, None])
-    offset = tl.load(key.state + 1).to(tl.int32)
-    return tl.philox(tl.load(key.state), groups, tokens, tl.cast(head, tl.int32), offset, _ROUNDS)
+    """The four words for each token and group, which broadcast. Triton's own takes two instructions for a product."""
+    a, b = tl.broadcast(groups.to(tl.uint32), (_first_token(key) + tokens).to(tl.uint32))
+    c, d = tl.full(a.shape, head, tl.uint32), tl.load(key.state + 1).to(tl.uint32)
+    seed = tl.load(key.state)
+    low_key, high_key = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(_ROUNDS):
+        first, second = a.to(tl.uint64) * 0xD2511F53, c.to(tl.uint64) * 0xCD9E8D57
+        a, c = (second >> 32).to(tl.uint32) ^ b ^ low_key, (first >> 32).to(tl.uint32) ^ d ^ high_key
+        b, d = second.to(tl.uint32), first.to(tl.uint32)
+        low_key, high_key = low_key + 0x9E3779B9, high_key + 0xBB67AE85
+    return a, b, c, d
 
 
 @triton.jit
-def kept(key: MaskKey, tokens: tl.tensor, head: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Which elements survive, (len(tokens), COLUMNS), from column `first` on. That is a multiple of eight."""
-    a, b, c, d = _philox(key, tokens, head, first // 8 + tl.arange(0, COLUMNS // 8))
+def factors(key: MaskKey, tokens: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """What dropout multiplies by, (len(tokens), COLUMNS): its gain, or zero."""
+    a, b, c, d = _philox(key, tokens[:, None], 0, tl.arange(0, COLUMNS // 8)[None, :])
     words = tl.join(tl.join(a, c), tl.join(b, d))  # the last two axes hold a, b, c, d in this order
-    draws = tl.join(words & 0xFFFF, words >> 16)
-    return draws.reshape(tokens.shape[0], COLUMNS) >= key.threshold
+    draws = tl.join(words & 0xFFFF, words >> 16).reshape(tokens.shape[0], COLUMNS)
+    return tl.where(draws >= key.threshold, key.gain, 0.0)
 
 
 @triton.jit
-def kept_pairs(key: MaskKey, queries: tl.tensor, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+def _kept_groups(key: MaskKey, queries: tl.tensor, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    """The tensor cores spread a group's eight columns over four threads.
+
+    So each thread draws for 32 columns of one row, and hands them round as the bits of one word.
+    """
+    group = tl.arange(0, 4)[:, None, None]
+    words = _philox(key, queries[None, :, None], head, first // 8 + group + 4 * tl.arange(0, KEYS // 32)[None, None, :])
+    byte = tl.zeros(words[0].shape, tl.uint32)
+    for index in tl.static_range(8):
+        on_top = words[index // 2] if index % 2 else words[index // 2] << 16
+        byte = tl.where(on_top >= tl.cast(key.threshold, tl.uint32) << 16, byte | 1 << index, byte)
+    bits = tl.sum(byte << 8 * group.to(tl.uint32), 0)
+    spread = tl.broadcast_to(bits[:, :, None], (queries.shape[0], KEYS // 32, 32)).reshape(queries.shape[0], KEYS)
+    return spread & (1 << tl.arange(0, KEYS) % 32).to(tl.uint32)[None, :] != 0
+
+
+@triton.jit
+def pair_factors(key: MaskKey, queries: tl.tensor, head: tl.tensor, first: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
     """The same for attention weights. Their columns are tokens too, and so count from the start of the whole batch."""
     if key.whole_groups:
-        survivors = kept(key, queries, head, _first_token(key) + first, KEYS)
+        survivors = _kept_groups(key, queries, head, _first_token(key) + first, KEYS)
     else:  # tiles cut through the groups: one call an element
-        columns = _first_token(key) + first + tl.arange(0, KEYS)
-        a, b, c, d = _philox(key, queries, head, columns // 8)
-        lane = columns[None, :] % 8
+        columns = _first_token(key) + first + tl.arange(0, KEYS)[None, :]
+        a, b, c, d = _philox(key, queries[:, None], head, columns // 8)
+        lane = columns % 8
         word = tl.where(lane < 4, tl.where(lane < 2, a, b), tl.where(lane < 6, c, d))
         survivors = tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16) >= key.threshold
-    return survivors
+    return tl.where(survivors, key.gain, 0.0)
 
 
 def mask_key(dropout: Dropout | None) -> MaskKey:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.dropout import kept
+from hotloop.kernels.dropout import factors
 from hotloop.kernels.gelu import gelu_exact, gelu_tanh
 from hotloop.runtime.context import Context
 from hotloop.runtime.random import FLAT_ROW
@@ -50,9 +50,8 @@ def gelu(values: tl.tuple, arguments: tl.tuple) -> tl.tensor:
 @triton.jit
 def drop(values: tl.tuple, arguments: tl.tuple) -> tl.tensor:
     """It is its own backward. Each program's block counts as a token."""
-    key = arguments[0]
-    survivors = kept(key, tl.program_id(0) + tl.arange(0, 1), 0, 0, values[0].shape[0]).reshape(values[0].shape[0])
-    return values[0].to(tl.float32) * tl.where(survivors, key.gain, 0.0)
+    x = values[0].to(tl.float32)
+    return x * factors(arguments[0], tl.program_id(0) + tl.arange(0, 1), x.shape[0]).reshape(x.shape[0])
 
 
 @triton.jit
@@ -80,7 +79,6 @@ def elementwise_kernel(
 def elementwise(context: Context, function: Any, sources: Sequence[Tensor], target: Tensor, *arguments: Any) -> Tensor:
     """Fills and returns `target`. All are contiguous and equally long, and may start anywhere."""
     if size := target.numel():
-        block = 1024 if function is copy else FLAT_ROW
-        grid = (triton.cdiv(size, block),)
-        context.launch(elementwise_kernel, grid, tuple(sources), target, size, arguments, function, block)
+        grid = (triton.cdiv(size, FLAT_ROW),)
+        context.launch(elementwise_kernel, grid, tuple(sources), target, size, arguments, function, FLAT_ROW)
     return target

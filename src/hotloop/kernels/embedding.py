@@ -13,10 +13,12 @@ from torch import Tensor
 
 from hotloop.kernels.arithmetic import exact_dot
 from hotloop.kernels.ids import ASSERTING, checked
+from hotloop.kernels.sorting import Sorted, bisect
 from hotloop.runtime.context import Context
 
 _TILE = tl.constexpr(64)  # tokens
 _COLUMNS = tl.constexpr(64)
+_STRIP = tl.constexpr(256)  # columns, for the kernels without a product
 _AHEAD = tl.constexpr(16)  # tiles
 
 
@@ -46,17 +48,10 @@ def embed_kernel(
 
 
 @triton.jit
-def _sorted_tile(ids: tl.tensor, count: int) -> tuple[tl.tensor, ...]:
-    """This program's places in the sorted order, its columns, and the ids there: -1 past the end."""
-    places = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
-    return places, tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS), tl.load(ids + places, places < count, -1)
-
-
-@triton.jit
 def _gradients(
     d_out: tl.tensor, order: tl.tensor, places: tl.tensor, columns: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    rows = tl.load(order + places, wanted, 0)
+    rows = tl.load(order + places, wanted, 0).to(tl.int64)
     return tl.load(d_out + rows[:, None] * WIDTH + columns, wanted[:, None] & (columns < WIDTH), 0.0)
 
 
@@ -64,11 +59,15 @@ def _gradients(
 def embed_leading_runs_kernel(
     ids: tl.tensor, order: tl.tensor, d_out: tl.tensor, leading: tl.tensor, count: int, WIDTH: tl.constexpr
 ) -> None:
-    """Sums the first run of each tile into `leading`, (tiles, WIDTH)."""
-    tile = tl.program_id(0)
-    places, columns, tile_ids = _sorted_tile(ids, count)
-    gradients = _gradients(d_out, order, places, columns, tile_ids == tl.load(ids + tile * _TILE), WIDTH)
-    tl.store(leading + tile * WIDTH + columns, tl.sum(gradients.to(tl.float32), 0), columns < WIDTH)
+    """Sums the first run of each tile into `leading`, (tiles, WIDTH). Most are short, so it takes 8 rows at a time."""
+    first, columns = tl.program_id(0) * _TILE, tl.program_id(1) * _STRIP + tl.arange(0, _STRIP)
+    places = first + tl.arange(0, _TILE)
+    end = first + tl.sum((tl.load(ids + places, places < count, -1) == tl.load(ids + first)).to(tl.int32))
+    total = tl.zeros((8, _STRIP), tl.float32)
+    for start in range(first, end, 8):
+        some = start + tl.arange(0, 8)
+        total += _gradients(d_out, order, some, columns, some < end, WIDTH).to(tl.float32)
+    tl.store(leading + tl.program_id(0) * WIDTH + columns, tl.sum(total, 0), columns < WIDTH)
 
 
 @triton.jit
@@ -82,7 +81,11 @@ def embed_backward_kernel(
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
-    places, columns, tile_ids = _sorted_tile(ids, count)
+    places, columns = (
+        tl.program_id(0) * _TILE + tl.arange(0, _TILE),
+        tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS),
+    )
+    tile_ids = tl.load(ids + places, places < count, -1)
     gradients = _gradients(d_out, order, places, columns, places < count, WIDTH)
     starts_run = (places < count) & (tile_ids != tl.load(ids + places - 1, (places > 0) & (places < count), -1))
     same_id = (tile_ids[:, None] == tile_ids[None, :]).to(tl.float32).to(gradients.dtype)
@@ -106,6 +109,18 @@ def embed_backward_kernel(
     tl.store(rows, run_sums, owned)
 
 
+@triton.jit
+def zero_absent_rows_kernel(
+    ids: tl.tensor, d_table: tl.tensor, count: int, bits: int, limit: int, WIDTH: tl.constexpr, ROWS: tl.constexpr
+) -> None:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    place = bisect(ids, count, rows, bits)
+    absent = (rows < limit) & (tl.load(ids + place, place < count, -1) != rows)
+    for first in range(0, WIDTH, _STRIP):
+        columns = first + tl.arange(0, _STRIP)[None, :]
+        tl.store(d_table + rows[:, None].to(tl.int64) * WIDTH + columns, 0.0, absent[:, None] & (columns < WIDTH))
+
+
 def embed(
     context: Context,
     tokens: Tensor,
@@ -126,12 +141,15 @@ def embed(
     return out
 
 
-def embed_backward(
-    context: Context, d_out: Tensor, sorted_ids: Tensor, order: Tensor, d_table: Tensor, accumulate: bool = True
-) -> None:
-    """Adds row `order[i]` of `d_out` to row `sorted_ids[i]` of `d_table`. Unless `accumulate`, that must hold zeros."""
-    count, width = d_out.shape
+def embed_backward(context: Context, d_out: Tensor, index: Sorted, d_table: Tensor, accumulate: bool) -> None:
+    """Adds each row of `d_out` to its id's row of `d_table`. Unless `accumulate`, that starts from zeros."""
+    sorted_ids, order = index
+    (count, width), limit, rows = d_out.shape, len(d_table), 16
+    if not accumulate:  # the other rows are written, not added to, so each is touched once
+        arguments = (sorted_ids, d_table, count, count.bit_length(), limit, width, rows)
+        context.launch(zero_absent_rows_kernel, (triton.cdiv(limit, rows),), *arguments, num_warps=2)
     grid = (triton.cdiv(count, _TILE.value), triton.cdiv(width, _COLUMNS.value))
     leading = context.empty(grid[0], width)
-    context.launch(embed_leading_runs_kernel, grid, sorted_ids, order, d_out, leading, count, width)
+    strips = (grid[0], triton.cdiv(width, _STRIP.value))
+    context.launch(embed_leading_runs_kernel, strips, sorted_ids, order, d_out, leading, count, width, num_warps=2)
     context.launch(embed_backward_kernel, grid, sorted_ids, order, d_out, leading, d_table, count, width, accumulate)

@@ -1,5 +1,6 @@
 """Gluon building blocks: indices, Hopper's barriers and copy engine (TMA), and one spelling for all releases."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -148,9 +149,11 @@ def product_layout(columns: int, operands: Any = gl.bfloat16, warps: int = 4) ->
     return gl.NVMMADistributedLayout([3, 0], [warps, 1], instr_shape=[16, columns, 256 // operands.primitive_bitwidth])
 
 
+@cache
+def _swizzle(rows: int, columns: int, dtype: torch.dtype) -> Any:
+    return gl.NVMMASharedLayout.get_default_for([1, rows, columns], _TYPES[dtype])
+
+
 def descriptor(matrices: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """As `tiles.tiles`, with the swizzle that the tensor cores read without bank conflicts."""
-    block = [1, rows, columns]
-    return TensorDescriptor.from_tensor(
-        matrices, block, gl.NVMMASharedLayout.get_default_for(block, _TYPES[matrices.dtype])
-    )
+    return TensorDescriptor.from_tensor(matrices, [1, rows, columns], _swizzle(rows, columns, matrices.dtype))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.dropout import MaskKey, kept, mask_key
+from hotloop.kernels.dropout import MaskKey, factors, mask_key
 from hotloop.kernels.fp8 import flip_rows, narrow, note_peak
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import Operand, parts
@@ -19,7 +19,7 @@ from hotloop.runtime.random import Dropout
 @triton.jit
 def _dropped(x: tl.tensor, key: MaskKey, rows: tl.tensor) -> tl.tensor:
     if key is not None:
-        x = tl.where(kept(key, rows, 0, 0, x.shape[1]), x * key.gain, 0.0)
+        x *= factors(key, rows, x.shape[1])
     return x
 
 

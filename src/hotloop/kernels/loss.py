@@ -114,7 +114,7 @@ def loss_kernel(
 
     gap = tl.where(target >= 0, shift - target_logit, 0.0)  # zero unless the row was computed again
     total = tl.exp(-gap) + rivals
-    tl.store(losses + rows, gap + tl.log(total), inside)
+    tl.store(losses + rows, tl.where(target >= 0, gap + tl.log(total), 0.0), inside)
     tl.store(totals + rows, total, inside)
     if odds is not None:
         tl.store(odds + rows * padded + target, -rivals, inside & (target >= 0))

@@ -16,6 +16,7 @@ from hotloop.kernels.attention import launch as attention
 from hotloop.kernels.elementwise import copy, elementwise
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
+from hotloop.kernels.sorting import sort_ids
 from hotloop.kernels.sums import add_partials
 from hotloop.ops.protocol import SMALL_BATCH, Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.runtime.context import Context
@@ -75,15 +76,13 @@ class FusedOps:
 
     def index(self, tokens: Tensor, positions: Tensor) -> Saved:
         with self.context.aside():
-            return tokens.sort(stable=True), positions.sort(stable=True)
+            return sort_ids(self.context, tokens), sort_ids(self.context, positions)
 
     def embed_backward(self, d_out: Tensor, index: Saved, token_table: Weight, position_table: Weight) -> None:
         tokens, positions = index
         with self.context.aside(d_out):
-            if not position_table.accumulate:
-                position_table.gradient.zero_()
-            embedding.embed_backward(self.context, d_out, positions.values, positions.indices, position_table.gradient)
-        embedding.embed_backward(self.context, d_out, tokens.values, tokens.indices, token_table.gradient)
+            embedding.embed_backward(self.context, d_out, positions, position_table.gradient, position_table.accumulate)
+        embedding.embed_backward(self.context, d_out, tokens, token_table.gradient, accumulate=True)
 
     def add_norm(self, stream: Stream, norm: Affine, epsilon: float, reader: Weight) -> tuple[Tensor, Operand, Saved]:
         normed = self._input_of(reader, *stream.branch.shape)
@@ -180,6 +179,7 @@ class FusedOps:
             factors = loss.cross_entropy_backward(self.context, *arguments, losses[rows], d_x[rows])
             if table.trained:
                 matmul(self.context, *factors, table.gradient, epilogue)
+            del factors  # or two chunks' odds would be held at once
         return losses, d_x
 
     def cast(self, source: Tensor, target: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, Self
 
@@ -58,7 +58,7 @@ class Context:
             outer = torch.cuda.current_stream(self.device)
             self.stream.wait_stream(outer)
             stack.callback(outer.wait_stream, self.stream)
-            stack.enter_context(self._current())
+            stack.enter_context(self.on_device())
             stack.enter_context(torch.cuda.stream(self.stream))
         self._entered.append(stack)
         return self
@@ -66,9 +66,12 @@ class Context:
     def __exit__(self, *_: object) -> None:
         self._entered.pop().close()
 
-    def _current(self) -> AbstractContextManager[Any]:
+    def on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
+
+    def capturing(self) -> bool:
+        return self.on_gpu and torch.cuda.is_current_stream_capturing()
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Uninitialised memory. Inside `graph` it is scratch from the workspace."""
@@ -140,17 +143,18 @@ class Context:
         self._earlier_aside = (self.side_stream.record_event(), self._in_use_aside) if self._in_use_aside else None
         self._in_use_aside = []
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """Launches a Triton or Gluon kernel on this context's device."""
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> Any:
+        """Launches a Triton or Gluon kernel on this context's device. Returns its compiled form."""
         options["enable_fp_fusion"] = True  # Triton's default depends on its release
         try:
-            with self._current():
+            with self.on_device():
                 if self._rehearsed is not None:
                     self._rehearsed.add(kernel.warmup(*args, grid=grid, **options))
-                    return
-                kernel[grid](*args, **options)
-                if self.checked and self.on_gpu and not torch.cuda.is_current_stream_capturing():
+                    return None
+                compiled = kernel[grid](*args, **options)
+                if self.checked and self.on_gpu and not self.capturing():
                     torch.cuda.synchronize()
+                return compiled
         except Exception as error:
             raise DeviceError(f"{kernel.__name__} failed on {self.device}: {error}") from error
 
@@ -161,10 +165,12 @@ class Context:
         that cannot be built is passed over here, and fails under its own name if it is ever launched.
         """
         from triton import AsyncCompileMode, FutureKernel
+        from triton.runtime import driver
 
-        def load(kernel: Any) -> object:
-            with self._current():
-                return (kernel.result() if isinstance(kernel, FutureKernel) else kernel).run  # builds its launcher
+        def build_launcher(kernel: Any) -> Any:
+            compiled = kernel.result() if isinstance(kernel, FutureKernel) else kernel
+            driver.active.launcher_cls(compiled.src, compiled.metadata)  # which leaves it in Triton's cache
+            return compiled
 
         random = self.random.clone()
         rehearsed = self._rehearsed = set()
@@ -177,7 +183,12 @@ class Context:
                         fill_cache([job for job, _ in compilations.jobs])
                 finally:
                     compilations.run_on(threads)  # leaving the mode waits for every one of them
-                wait([threads.submit(load, kernel) for kernel in rehearsed])
+                built = wait([threads.submit(build_launcher, kernel) for kernel in rehearsed]).done
+            # One at a time. Triton 3.6's launchers share a module's name, and threads could get each other's.
+            with self.on_device():
+                for future in built:
+                    with suppress(Exception):
+                        _ = future.result().run
         finally:
             self._rehearsed = None
             self.random.copy_(random)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 PHILOX_ROUNDS = 7  # the fewest with which Philox-4x32 passes BigCrush
-FLAT_ROW = 2048  # for dropout on a tensor of any shape, so many elements count as a token
+FLAT_ROW = 1024  # for dropout on a tensor of any shape, so many elements count as a token
 
 # A draw for sampling is a multiple of 1 / DRAWS. One that is refused is followed by (draw * REDRAW + 1) mod DRAWS,
 # which sends neighbours far apart.

@@ -122,7 +122,9 @@ class Tuner:
             except torch.AcceleratorError as error:  # after a fault, the device takes no more work
                 raise DeviceError(f"{candidate} failed for {problem.name}: {error}") from error
             except RuntimeError as error:
-                log.warning("Not using %s for %s: %s", candidate, problem.name, str(error).splitlines()[0])
+                # cuBLAS may round a long sum's parts to 16 bits, which is no cause for alarm.
+                say = log.info if candidate == "cublas" else log.warning
+                say("Not using %s for %s: %s", candidate, problem.name, str(error).splitlines()[0])
         if not runs:
             raise DeviceError(f"No candidate works for {problem.name}. Use --backend torch, and please report this.")
         return time_in_turns(runs)

@@ -7,7 +7,7 @@ from torch import Tensor
 from hotloop.kernels.attention import rectangles
 from hotloop.kernels.attention.softmax import softmax_step, weights_again
 from hotloop.kernels.attention.spans import BLOCK, EARLIER, LATER, Reach, Spans, masked, walk
-from hotloop.kernels.dropout import MaskKey, kept_pairs
+from hotloop.kernels.dropout import MaskKey, pair_factors
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.tiles import Tiles, load_tile, store_result, store_tile, tiles
 from hotloop.runtime.context import Context
@@ -74,7 +74,7 @@ def attention_kernel(
         weights, shrink, top = softmax_step(scores, top, FACTOR)
         total = total * shrink + tl.sum(weights, 1)
         if key is not None:
-            weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), weights * key.gain, 0.0)
+            weights *= pair_factors(key, first + offsets, head, at, BLOCK)
         mixed = tl.dot(weights.to(q.dtype), load_tile(values, head, at, 0), mixed * shrink[:, None])
     mixed *= (1 / total)[:, None]
     store_tile(out, head, first, 0, mixed)
@@ -117,7 +117,7 @@ def attention_dq_kernel(
         weights = weights_again(MASKED(tl.dot(q, k.T), step, span, EARLIER), log_sum, FACTOR)
         d_weights = tl.dot(do, load_tile(values, head, at, 0).T)
         if key is not None:
-            d_weights = tl.where(kept_pairs(key, first + offsets, head, at, BLOCK), d_weights * key.gain, 0.0)
+            d_weights *= pair_factors(key, first + offsets, head, at, BLOCK)
         dq = tl.dot((weights * (d_weights - mean[:, None])).to(k.dtype), k, dq)
     _store_gradient(d_qkv, flipped, scale, partials, 0, first, dq * FACTOR, SIZE)
 
@@ -153,9 +153,8 @@ def attention_dkv_kernel(
         weights = weights_again(MASKED(tl.dot(k, q.T), step, span, LATER), log_sum, FACTOR)
         used, d_weights = weights, tl.dot(v, do.T)
         if key is not None:
-            survivors = kept_pairs(key, at + offsets, head, first, BLOCK).T
-            used = tl.where(survivors, weights * key.gain, 0.0)
-            d_weights = tl.where(survivors, d_weights * key.gain, 0.0)
+            factors = pair_factors(key, at + offsets, head, first, BLOCK).T
+            used, d_weights = weights * factors, d_weights * factors
         dv = tl.dot(used.to(do.dtype), do, dv)
         mean = tl.load(means + statistics + at + offsets)[None, :]
         dk = tl.dot((weights * (d_weights - mean)).to(q.dtype), q, dk)
@@ -163,7 +162,7 @@ def attention_dkv_kernel(
     _store_gradient(d_qkv, flipped, scale, partials, 2, first, dv, SIZE)
 
 
-_KERNELS = ((attention_kernel, 3), (attention_dq_kernel, 3), (attention_dkv_kernel, 2))  # with their stages
+_KERNELS = (attention_kernel, attention_dq_kernel, attention_dkv_kernel)
 
 
 def launch(
@@ -178,10 +177,10 @@ def launch(
 ) -> None:
     """`matrices`, `flipped` and `rest` are the kernel's arguments, in order."""
     assert matrices[0] is not None
-    (kernel, stages), (heads, tokens, size) = _KERNELS[which], matrices[0].shape
+    kernel, (heads, tokens, size) = _KERNELS[which], matrices[0].shape
     columns = max(16, triton.next_power_of_2(size))  # the extra ones read as zeros
-    if columns > 64 and context.facts.shared_memory < 150_000:
-        stages = 1
+    # With wide heads, a third stage in backward would leave room for only one program on a multiprocessor.
+    stages = 3 if columns <= 64 else 1 if context.facts.shared_memory < 150_000 else (3, 2, 2)[which]
     described = [None if x is None else tiles(context, x, BLOCK.value, columns) for x in matrices]
     described.append(None if flipped is None else tiles(context, flipped, columns, BLOCK.value))
     sight = (walk, masked) if isinstance(spans, Spans) else (rectangles.walk, rectangles.masked)

@@ -12,7 +12,11 @@ from hotloop.runtime.fp8 import Fp8, Operand, parts
 
 
 def _stacked(x: Tensor | None) -> Any:
-    return x[None] if x is not None and x.dim() == 2 else x
+    """A single matrix gets the stride that a stack of them would have. Any other might count as unaligned."""
+    if x is None or (x.dim() == 3 and len(x) > 1):
+        return x
+    (rows, columns), (row, column) = x.shape[-2:], x.stride()[-2:]
+    return x.as_strided((1, rows, columns), (max(rows * row, columns * column), row, column))
 
 
 def matmul(

@@ -1,24 +1,26 @@
-"""`hotloop.graphed`: the capture and replay of the training step, for any function."""
+"""Tells calls apart, and decides for each whether to warm up, to capture or to replay."""
 
 import logging
-import warnings
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from enum import Enum
 from functools import update_wrapper
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from types import NoneType
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from hotloop.errors import TensorError, UserError
+from hotloop.errors import TensorError
+from hotloop.graphing.replaying import Graph, handed_out
+from hotloop.graphing.surroundings import Modes
 from hotloop.runtime.context import Context
 
 log = logging.getLogger("hotloop")
 
 MOST_GRAPHS = 64
 _MOST_REMEMBERED = 4096  # kinds of call that have come only once
+_PLAIN = (NoneType, bool, int, float, str, bytes, Enum, torch.dtype, torch.device)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -39,78 +41,12 @@ def graphed(fn: Callable[Arguments, Result], context: Context | None = None) -> 
     return update_wrapper(call, fn, updated=())
 
 
-class _NoWayBack(torch.autograd.Function):
-    """Stands where a result's history was, so that a late backward fails, and does not quietly miss gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> NoReturn:
-        raise UserError("Gradients do not flow into a graphed function. Call backward() inside the function.")
-
-
-def _handed_out(x: Tensor, had_history: bool) -> Tensor:
-    return _NoWayBack.apply(x.detach().requires_grad_()) if had_history else x.clone()  # type: ignore[no-untyped-call]
-
-
-@contextmanager
-def _guarded() -> Iterator[None]:
-    """For a capture. Waiting for the GPU becomes an ordinary error, which leaves CUDA usable.
-
-    Autocast must not use its cache: the graph would go on reading copies of the weights as they are now.
-    """
-    mode, caching = torch.cuda.get_sync_debug_mode(), torch.is_autocast_cache_enabled()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    except RuntimeError as error:
-        if not any(word in str(error).lower() for word in ("synchronizing", "captur")):
-            raise
-        raise UserError(
-            "The function cannot be captured. It must not wait for the GPU, as .item() and printing a tensor do, and "
-            f"an optimizer in it needs capturable=True. PyTorch says: {str(error).splitlines()[0]}"
-        ) from error
-    finally:
-        torch.cuda.set_sync_debug_mode(mode)
-        torch.set_autocast_cache_enabled(caching)
-
-
-class _Graph:
-    """One capture, with the tensors that it reads and writes."""
-
-    def __init__(self, context: Context, fn: Callable[..., Any], leaves: list[Any], structure: Any) -> None:
-        with torch.inference_mode(False), torch.no_grad():  # so that they count the writes to them
-            copies = {id(x): torch.empty_like(x) for x in leaves if isinstance(x, Tensor)}
-        self._inputs = list(copies.values())
-        args, kwargs = pytree.tree_unflatten([copies.get(id(x), x) for x in leaves], structure)
-
-        def work() -> None:
-            results, self._structure = pytree.tree_flatten(fn(*args, **kwargs))
-            self._results = [(x.detach(), x.requires_grad) if isinstance(x, Tensor) else (x, None) for x in results]
-
-        with context, _guarded():
-            self._replay = context.graph(work)
-        self._written = [index for index, x in enumerate(self._inputs) if x._version]
-
-    def run(self, tensors: list[Tensor]) -> Any:
-        for own, given in zip(self._inputs, tensors, strict=True):
-            own.copy_(given.detach() if given.requires_grad else given)
-        self._replay()
-        for index in self._written:
-            tensors[index].copy_(self._inputs[index])
-        results = [x if history is None else _handed_out(x, history) for x, history in self._results]
-        return pytree.tree_unflatten(results, self._structure)
-
-
 class _Graphs(Generic[Result]):
     def __init__(self, fn: Callable[..., Result], context: Context | None) -> None:
         self._fn, self._context = fn, context
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, Graph] = {}
         self._seen: set[Hashable] = set()
+        self._modes: Modes | None = None
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -123,7 +59,7 @@ class _Graphs(Generic[Result]):
             if key not in self._seen or len(self._graphs) >= MOST_GRAPHS:
                 return self._warm_up(key, tensors, args, kwargs)
             assert self._context
-            self._graphs[key] = _Graph(self._context, self._fn, leaves, structure)
+            self._graphs[key] = Graph(self._context, self._fn, leaves, structure)
             if len(self._graphs) == MOST_GRAPHS:
                 log.warning(
                     "A graphed function has met %d kinds of call. New ones will run without a graph.", MOST_GRAPHS
@@ -142,9 +78,9 @@ class _Graphs(Generic[Result]):
         described = tuple(
             (places[id(x)], x.shape, x.dtype, x.device) if isinstance(x, Tensor) else _value(x) for x in leaves
         )
-        owner = getattr(self._fn, "__self__", self._fn)
+        self._modes = self._modes or Modes()
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-        return structure, described, getattr(owner, "training", None), torch.is_grad_enabled(), autocast
+        return structure, described, self._modes.switched(), torch.is_grad_enabled(), autocast
 
     def _warm_up(self, key: Hashable, tensors: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         """On the stream of the capture, since autograd and cuBLAS tie what they set up to the stream."""
@@ -153,16 +89,25 @@ class _Graphs(Generic[Result]):
             raise TensorError(
                 f"A function graphed on {context.device} got a tensor on {strays[0]}. Move it there first."
             )
+        given = pytree.tree_leaves((args, kwargs))
         with context:
             result = self._fn(*args, **kwargs)
-        returned = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
-        if not (self._context or tensors or any(x.is_cuda for x in returned)):
+        returned = pytree.tree_leaves(result)
+        if not (self._context or tensors or any(isinstance(x, Tensor) and x.is_cuda for x in returned)):
             return result  # nothing shows that it works on the GPU
+        if list(map(id, given)) != list(map(id, pytree.tree_leaves((args, kwargs)))):
+            raise TensorError("A graphed function changed a list or dict that it was given. Return the new values.")
+        for x in returned:
+            if not (x.is_cuda if isinstance(x, Tensor) else isinstance(x, _PLAIN)):
+                kind = "CPU tensor" if isinstance(x, Tensor) else type(x).__name__
+                raise TensorError(
+                    f"A graphed function cannot return a {kind}. Return GPU tensors, or lists and dicts of them."
+                )
         if len(self._seen) >= _MOST_REMEMBERED:
             self._seen.clear()
         self._context = context
         self._seen.add(key)
-        handed: Result = pytree.tree_map_only(Tensor, lambda x: _handed_out(x, x.requires_grad), result)
+        handed: Result = pytree.tree_map_only(Tensor, lambda x: handed_out(x, x.requires_grad), result)
         return handed
 
 
@@ -170,11 +115,7 @@ def _value(x: Any) -> tuple[Any, Any]:
     """An argument that is no tensor is built into the graph, so it must not be able to change unseen."""
     if isinstance(x, torch.nn.Module):
         return x, x.training
-    if (
-        x is None
-        or isinstance(x, bool | int | float | str | bytes | Enum | torch.dtype | torch.device | torch.optim.Optimizer)
-        or callable(x)
-    ):
+    if isinstance(x, (*_PLAIN, torch.optim.Optimizer)) or callable(x):
         return type(x), x
     raise TensorError(
         f"A graphed function cannot take a {type(x).__name__}. Give it tensors, numbers, strings and modules, or "

@@ -1,0 +1,1 @@
+"""`hotloop.graphed`: the capture and replay of the training step, for any function."""
