@@ -143,3 +143,14 @@ import hotloop, torch
 print(hotloop.functional.gelu(torch.zeros(1)))"""
     environment = {"PYTHONPATH": ":".join(sys.path), "PATH": ""}
     assert "0." in subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+
+
+def test_ordinary_call_skips_the_dispatcher_but_a_watched_one_does_not(kernels):
+    x = torch.ones(3, 8, device=kernels, requires_grad=True)
+    functional.gelu(x)  # the first finds the kernels
+    direct = functional.gelu(x)
+    with Recording() as recording:
+        watched = functional.gelu(x)
+    assert type(direct.grad_fn) is not type(watched.grad_fn) and list(recording.calls) == ["gelu"]
+    assert torch.equal(direct, watched)
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (direct, watched)))

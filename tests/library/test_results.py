@@ -1,5 +1,6 @@
 """Every function against float64 PyTorch, forward and backward, with and without the kernels."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -129,6 +130,13 @@ def test_dropout_follows_the_seed(device):
         masks.append([functional.dropout(x).tolist() for _ in range(2)])
     assert masks[0] == masks[1] != masks[2]
     assert masks[0][0] != masks[0][1]
+
+
+def test_numpy_numbers_are_numbers(device):
+    x = torch.ones(8, 8, dtype=BF16, device=device)
+    assert functional.add(x, x, alpha=np.float32(2)).eq(3).all()
+    assert functional.dropout(x, np.float32(0.5)).unique().tolist() == [0, 2]
+    assert functional.linear_cross_entropy(x, x, x[0].long(), reduction="sum", ignore_index=np.int64(1)) == 0
 
 
 def test_dropout_at_its_ends():

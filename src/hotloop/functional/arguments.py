@@ -77,12 +77,13 @@ def number(op: str, name: str, x: float) -> float:
     """PyTorch would take a tensor's value, and drop its gradient."""
     if not isinstance(x, float | int | Real):
         raise TensorError(f"{op}: {name} must be a plain number, not {type(x).__name__}.")
-    return x
+    return float(x)
 
 
-def check_rate(op: str, name: str, rate: float) -> None:
-    if not 0 <= number(op, name, rate) <= 1:
-        raise TensorError(f"{op}: {name} must be a number from 0 to 1, not {rate!r}.")
+def as_rate(op: str, name: str, x: float) -> float:
+    if not 0 <= (rate := number(op, name, x)) <= 1:
+        raise TensorError(f"{op}: {name} must be a number from 0 to 1, not {rate}.")
+    return rate
 
 
 def refuse_second_order(op: str) -> None:

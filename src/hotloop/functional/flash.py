@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.functional.arguments import end_to_end, wide
 from hotloop.functional.devices import kernels_for
+from hotloop.functional.operators import operator
 from hotloop.runtime.shapes import padded_tokens
 
 _ON_CPU = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _ON_CPU_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-@custom_op("hotloop::attention", mutates_args=())
+@operator("attention")
 def flash_attention(
     q: Tensor, k: Tensor, v: Tensor, state: Tensor | None, rate: float, causal: bool, scale: float, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,7 @@ def flash_attention(
     return out, log_sums
 
 
-@custom_op("hotloop::attention_backward", mutates_args=())
+@operator("attention_backward")
 def _gradients(
     d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, state: Tensor | None,
     rate: float, causal: bool, scale: float, interleaved: bool,

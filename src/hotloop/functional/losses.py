@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.errors import TensorError
 from hotloop.functional.arguments import (
@@ -24,6 +23,7 @@ from hotloop.functional.arguments import (
     wrong_shapes,
 )
 from hotloop.functional.devices import kernels_for, note
+from hotloop.functional.operators import operator
 from hotloop.functional.pointwise import times
 from hotloop.ops.protocol import Ops, Weight
 from hotloop.ops.twin import TwinOps
@@ -61,7 +61,7 @@ def linear_cross_entropy(
     if x.dtype != torch.bfloat16 or x.shape[-1] > MAX_WIDTH:
         note(x.device, _NAME, f"the kernels take bf16, in widths up to {MAX_WIDTH}")
 
-    arguments = (as_rows(x), table, target.flatten(), -100 if ignore_index is None else ignore_index)
+    arguments = (as_rows(x), table, target.flatten(), -100 if ignore_index is None else int(ignore_index))
     if reduction == "none":
         return _token_losses(*arguments).view(target.shape)
     ones = x.new_ones((), dtype=wide(x.dtype))
@@ -90,14 +90,14 @@ def _set_up(x: Tensor, table: Tensor, targets: Tensor, ignored: int, trained: bo
     return ops, Weight(master, table.contiguous(), gradient, trained=trained), targets
 
 
-@custom_op("hotloop::token_losses", mutates_args=())
+@operator("token_losses")
 def _token_losses(x: Tensor, table: Tensor, targets: Tensor, ignored: int) -> Tensor:
     ops, weight, targets = _set_up(x, table, targets, ignored, trained=False)
     with torch.autocast(x.device.type, enabled=False):
         return ops.head_loss(x.contiguous(), weight, len(table), targets)
 
 
-@custom_op("hotloop::linear_cross_entropy", mutates_args=())
+@operator("linear_cross_entropy")
 def _total(
     x: Tensor, table: Tensor, targets: Tensor, ignored: int, scale: Tensor, trained: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

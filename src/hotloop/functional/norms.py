@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.functional.arguments import FLOATS, as_rows, autocasting, check, given, number, wide, wrong_shapes
 from hotloop.functional.devices import COVERED, kernels_for, note
+from hotloop.functional.operators import operator
 from hotloop.runtime.shapes import MAX_WIDTH
 
 
@@ -37,7 +37,7 @@ def layer_norm(
     return _layer_norm(input, weight, bias, number("layer_norm", "eps", eps), dtype)[0]
 
 
-@custom_op("hotloop::layer_norm", mutates_args=())
+@operator("layer_norm")
 def _layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -51,7 +51,7 @@ def _layer_norm(
     return out.to(dtype).contiguous(), torch.stack([each.flatten() for each in moments])
 
 
-@custom_op("hotloop::layer_norm_backward", mutates_args=())
+@operator("layer_norm_backward")
 def _layer_norm_gradients(
     d_out: Tensor, x: Tensor, moments: Tensor, weight: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:

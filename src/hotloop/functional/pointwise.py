@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import FLOATS, broadcast, check, check_rate, is_exact, number, wide, wrong_shapes
+from hotloop.functional.arguments import FLOATS, as_rate, broadcast, check, is_exact, number, wide, wrong_shapes
 from hotloop.functional.devices import COVERED, kernels_for
+from hotloop.functional.operators import operator
 from hotloop.ops.philox import drop
 from hotloop.runtime.random import FLAT_ROW, Dropout
 
@@ -34,7 +34,7 @@ def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     return _add(input, other, number("add", "alpha", alpha))
 
 
-@custom_op("hotloop::add", mutates_args=())
+@operator("add")
 def _add(x: Tensor, other: Tensor, alpha: float) -> Tensor:
     # For other layouts, PyTorch's strided kernel makes one pass where a copy and ours would make two.
     if x.shape == other.shape and x.is_contiguous() and other.is_contiguous() and (kernels := kernels_for(x, other)):
@@ -64,14 +64,14 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return _gelu(input, is_exact("gelu", approximate))
 
 
-@custom_op("hotloop::gelu", mutates_args=())
+@operator("gelu")
 def _gelu(x: Tensor, exact: bool) -> Tensor:
     if kernels := kernels_for(x):
         return kernels.gelu(exact, x)
     return F.gelu(x, approximate=_form(exact)).contiguous()
 
 
-@custom_op("hotloop::gelu_backward", mutates_args=())
+@operator("gelu_backward")
 def gelu_gradient(d_out: Tensor, x: Tensor, exact: bool) -> Tensor:
     if kernels := kernels_for(x):
         return kernels.gelu(exact, x, d_out)
@@ -94,7 +94,7 @@ _gelu.register_autograd(
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """As `F.dropout`, but backward computes the mask again, so none is stored."""
     check("dropout", FLOATS, input=input)
-    check_rate("dropout", "p", p)
+    p = as_rate("dropout", "p", p)
     if p == 0 or not training:
         return input
     dropped = input * 0 if p == 1 else _dropout(input, draw_state(input.device), p)
@@ -106,7 +106,7 @@ def draw_state(device: torch.device) -> Tensor:
     return torch.randint(2**62, (2,), device=device)
 
 
-@custom_op("hotloop::dropout", mutates_args=())
+@operator("dropout")
 def _dropout(x: Tensor, state: Tensor, rate: float) -> Tensor:
     if kernels := kernels_for(x):
         return kernels.dropout(x, state, rate)
@@ -133,7 +133,7 @@ def cast(input: Tensor, dtype: torch.dtype) -> Tensor:
     return input if input.dtype == dtype else _cast(input, dtype)
 
 
-@custom_op("hotloop::cast", mutates_args=())
+@operator("cast")
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype in COVERED and x.is_contiguous() and (kernels := kernels_for(x)):
         return kernels.cast(x, dtype)
@@ -148,7 +148,7 @@ _cast.register_fake(lambda x, dtype: x.new_empty(x.shape, dtype=dtype))
 _cast.register_autograd(lambda ctx, d_out: (_cast(d_out, ctx.dtype), None), setup_context=_cast_setup)
 
 
-@custom_op("hotloop::times", mutates_args=())
+@operator("times")
 def times(x: Tensor, factor: Tensor) -> Tensor:
     """x * factor, in one pass. PyTorch would first round the factor to the type of `x`."""
     if kernels := kernels_for(x):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.errors import TensorError
 from hotloop.functional.arguments import (
@@ -20,6 +19,7 @@ from hotloop.functional.arguments import (
     wrong_shapes,
 )
 from hotloop.functional.devices import NARROW, kernels_for
+from hotloop.functional.operators import operator
 from hotloop.functional.pointwise import gelu
 
 
@@ -69,7 +69,7 @@ def stacked(x: Tensor, flip: bool = False) -> Tensor:
     return x.mT if flip else x
 
 
-@custom_op("hotloop::batched_matmul", mutates_args=())
+@operator("batched_matmul")
 def product(a: Tensor, b: Tensor, flip_a: bool, flip_b: bool, alpha: float, beta: float, c: Tensor | None) -> Tensor:
     out = _empty_product(a, b, flip_a, flip_b)
     a, b, c = stacked(a, flip_a), stacked(b, flip_b), stacked(c) if c is not None and beta else None
@@ -127,7 +127,7 @@ def linear_gelu(input: Tensor, weight: Tensor, bias: Tensor | None = None, appro
     return _linear_gelu(x, weight, bias, exact, trained)[0]
 
 
-@custom_op("hotloop::linear_gelu", mutates_args=())
+@operator("linear_gelu")
 def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, trained: bool) -> tuple[Tensor, Tensor]:
     """The result and, if `trained`, GELU's slope."""
     out, slope = _empty_results(x, weight, bias, exact, trained)
@@ -140,7 +140,7 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, tr
     return F.gelu(before, approximate=form).contiguous(), slope
 
 
-@custom_op("hotloop::linear_gelu_backward", mutates_args=())
+@operator("linear_gelu_backward")
 def _through_gelu(d_out: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of the linear layer's output and of its bias."""
     d_before, d_bias = _empty_gradients(d_out, slope)

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.errors import TensorError
 from hotloop.functional.arguments import FLOATS, IDS, as_rows, check, check_ids, wide, wrong_shapes
 from hotloop.functional.devices import kernels_for, note
+from hotloop.functional.operators import operator
 from hotloop.runtime.shapes import MAX_WIDTH
 
 
@@ -26,7 +26,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     return _embedding(input, weight, -1 if padding_idx is None else padding_idx % rows)
 
 
-@custom_op("hotloop::embedding", mutates_args=())
+@operator("embedding")
 def _embedding(ids: Tensor, table: Tensor, padding: int) -> Tensor:
     check_ids("embedding", ids, len(table))
     if ids.numel() and table.shape[1] <= MAX_WIDTH and (kernels := kernels_for(table)):
@@ -36,7 +36,7 @@ def _embedding(ids: Tensor, table: Tensor, padding: int) -> Tensor:
     return out
 
 
-@custom_op("hotloop::embedding_backward", mutates_args=())
+@operator("embedding_backward")
 def _embedding_gradient(d_out: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
     d_out, ids = d_out.reshape(ids.numel(), d_out.shape[-1]), ids.flatten()
     if d_out.shape[1] <= MAX_WIDTH and (kernels := kernels_for(d_out)):

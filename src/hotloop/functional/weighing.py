@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import custom_op
 
 from hotloop.functional.arguments import wide
 from hotloop.functional.devices import kernels_for
+from hotloop.functional.operators import operator
 from hotloop.functional.products import product_gradients, stacked
 from hotloop.runtime.shapes import MAX_KEYS
 
 
-@custom_op("hotloop::attention_weights", mutates_args=())
+@operator("attention_weights")
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """(batch, heads, queries, keys), which is the mask's shape too. A query that sees no key gets zeros."""
     weights = _empty_weights(q, k)
@@ -32,7 +32,7 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, s
     return weights.copy_(scores.softmax(3)).masked_fill_(scores.isneginf().all(3, keepdim=True), 0)
 
 
-@custom_op("hotloop::softmax_backward", mutates_args=())
+@operator("softmax_backward")
 def _score_gradient(d_weights: Tensor, weights: Tensor) -> Tensor:
     d_scores = weights.new_empty(weights.shape)
     if weights.shape[3] <= MAX_KEYS and (kernels := kernels_for(weights)):
