@@ -19,6 +19,7 @@ from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, narrowed, proba
 from hotloop.runtime.random import Dropout
 
 _LOGITS_AT_ONCE = 1 << 26
+_LOGITS_KEPT = 1 << 25  # on a CPU
 
 
 def _store(weight: Weight, gradient: Tensor) -> None:
@@ -81,6 +82,7 @@ class TwinOps:
     def __init__(self, context: Context, dtype: torch.dtype) -> None:
         self.context = context
         self.dtype = dtype
+        self._kept: dict[torch.dtype, Tensor] = {}
 
     def prepare(self, *works: Callable[[], None]) -> list[Callable[[], None]]:
         return list(works)
@@ -187,17 +189,35 @@ class TwinOps:
         return torch.cat(mixed).flatten(1)
 
     def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
-        out.copy_(F.linear(x, table.working))
+        if x.dtype == out.dtype:
+            torch.mm(x, table.working.T, out=out)
+        else:
+            out.copy_(F.linear(x, table.working))
 
     def sample(self, logits: Tensor, settings: Tensor, draws: Tensor, out: Tensor) -> None:
         rows = zip(logits, settings.T.tolist(), draws.tolist(), strict=True)
         out.copy_(torch.stack([pick(row, draw, *setting) for row, setting, draw in rows]))
 
+    def _room(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        """The same host memory every time. Fresh pages cost about as much as the logits that fill them."""
+        if dtype not in self._kept or len(self._kept[dtype]) < rows * columns:
+            self._kept[dtype] = torch.empty(rows * columns, dtype=dtype, device="cpu")
+        return self._kept[dtype][: rows * columns].view(rows, columns)
+
+    def _log_probabilities(self, x: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        if not x.is_cpu:
+            return (x @ matrix.T).log_softmax(1, dtype=dtype)
+        logits = torch.mm(x, matrix.T, out=self._room(len(x), len(matrix), x.dtype))
+        if x.dtype != dtype:
+            logits = self._room(len(x), len(matrix), dtype).copy_(logits)
+        return torch.log_softmax(logits, 1, out=logits)
+
     def _scored(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """For some tokens at a time: their inputs, targets, log-probabilities and losses."""
-        rows, matrix = max(1, _LOGITS_AT_ONCE // vocabulary), self._plain(table.operand)[:vocabulary]
+        """For some tokens at a time: their inputs, targets, log-probabilities (until the next ones) and losses."""
+        most = _LOGITS_KEPT if targets.is_cpu else _LOGITS_AT_ONCE
+        rows, matrix = max(1, most // vocabulary), self._plain(table.operand)[:vocabulary]
         for chunk, wanted in zip(self._plain(x).split(rows), targets.clamp(min=-1).long().split(rows), strict=True):
-            scores = (chunk @ matrix.T).log_softmax(1, dtype=table.master.dtype)
+            scores = self._log_probabilities(chunk, matrix, table.master.dtype)
             yield chunk, wanted, scores, F.nll_loss(scores, wanted, ignore_index=-1, reduction="none")
 
     def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
