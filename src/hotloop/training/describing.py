@@ -32,6 +32,10 @@ def describe_weights(step: int, val_loss: float | None) -> str:
     return f"the weights of step {step:,}{best}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def as_text(lines: dict[str, str]) -> str:
     return "\n".join(f"{label}: {text}" for label, text in lines.items())
 
@@ -40,11 +44,11 @@ def _model(model: ModelConfig) -> str:
     count = count_parameters(model)
     size = f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
     return (
-        f"{size} parameters; {model.layers} layers, {model.heads} heads, "
+        f"{size} parameters; {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}, "
         f"width {model.width}, context {model.context:,}, vocabulary {model.vocabulary:,}"
     )
 
 
 def _schedule(recipe: Recipe) -> str:
     rates = "" if recipe.muon_lr is None else f"Muon at {recipe.muon_lr:.2g} and "
-    return f"{recipe.steps:,} steps of {recipe.batch_tokens:,} tokens, with {rates}AdamW at {recipe.lr:.2g}"
+    return f"{counted(recipe.steps, 'step')} of {recipe.batch_tokens:,} tokens, with {rates}AdamW at {recipe.lr:.2g}"

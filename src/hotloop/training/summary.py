@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hotloop.data.examples import Examples
 from hotloop.training.config_file import CONFIG
-from hotloop.training.describing import describe_weights
+from hotloop.training.describing import counted, describe_weights
 from hotloop.training.recipe import Data, Recipe, opening
 
 
@@ -34,7 +34,7 @@ class Run:
         skipped = f" {self.skipped:,} of the steps were skipped." if self.skipped else ""
         early = {None: "", "patience": " It stopped early, by --patience.", "callback": " The callback stopped it."}
         return (
-            f"Trained {self.steps:,} steps ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
+            f"Trained {counted(self.steps, 'step')} ({self.tokens:,} tokens) in {self.seconds:.1f} s, "
             f"at {self.tokens / self.seconds:,.0f} tokens/s. "
             f"The last loss was {self.loss:.4f}.{skipped}{early[self.stopped_by]}\n"
             f"{self.out} holds {describe_weights(self.saved_step, self.val_loss)}.\n\n"
