@@ -108,6 +108,32 @@ async def test_failure_is_answered_and_the_server_goes_on(model, monkeypatch, ca
     assert "private detail" not in text
 
 
+async def test_waiting_prompts_are_scored_together_and_as_they_are_alone(model, monkeypatch):
+    scoring = {"echo": True, "max_tokens": 0}
+    bodies = [
+        scoring | {"prompt": ["one", "a", "three"], "logprobs": 1},
+        scoring | {"prompt": "four", "logprobs": 0, "n": 2},
+        scoring | {"prompt": [f"{number:60}" for number in range(20)], "logprobs": 3},
+    ]
+    gate, passes, scores = Gate(model, monkeypatch), [], model.scores
+    monkeypatch.setattr(model, "scores", lambda passages, top: passes.append(len(passages)) or scores(passages, top))
+    async with running(model) as api:
+        first = Call(api, GREEDY)
+        await gate.reached()
+        calls = [Call(api, body) for body in bodies]
+        while json.loads((await Call(api, path="/health").answer())[1])["texts"] < 26:
+            await asyncio.sleep(0)
+        gate.opened.set()
+        _, *together = [json.loads((await call.answer())[1]) for call in (first, *calls)]
+        assert passes == [2 + 1 + 16, 4]  # a pass takes 1,024 tokens
+        for body, answer in zip(bodies, together, strict=True):
+            alone = json.loads((await Call(api, body).answer())[1])
+            for mine, own in zip(answer["choices"], alone["choices"], strict=True):
+                assert (mine["text"], mine["finish_reason"]) == (own["text"], "length")
+                tops = [pytest.approx(top, abs=1e-5) for top in own["logprobs"]["top_logprobs"][1:]]
+                assert mine["logprobs"]["top_logprobs"] == [None, *tops]
+
+
 async def test_key_guards_all_but_health(model):
     async with running(model, key="secret") as api:
         for given in "", "Bearer", "Bearer secre", "Bearer sécret", "Basic secret":

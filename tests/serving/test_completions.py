@@ -11,6 +11,7 @@ from openai.types import Completion, Model
 
 from benchmarks.serving import events, from_clients, mixed_requests, post
 from hotloop.data.tokenizer import load_tokenizer
+from hotloop.inference.request import Likelihood, Piece
 from hotloop.inference.text import TextStream
 from hotloop.serving.logprobs import Spelling, Transcript
 
@@ -145,4 +146,8 @@ def test_offsets_are_those_of_decoding_token_by_token(parts):
     for token in tokens:
         expected.append(stream.length)
         stream.add([token])
-    assert Transcript(Spelling(tokenizer), []).logprobs(tokens, [None] * len(tokens))["text_offset"] == expected
+    transcript, offsets = Transcript(Spelling(tokenizer), []), []
+    for some in tokens[:3], tokens[3:]:
+        transcript.add(Piece(tokens=some, likelihoods=[Likelihood(0.0, [])] * len(some)))
+        offsets += transcript.take()["text_offset"]
+    assert offsets == expected

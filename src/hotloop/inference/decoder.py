@@ -126,7 +126,7 @@ class Decoder:
         if not (tops := [request.top for request in seated if request.top is not None]):
             return []
         logits = self._logits[: len(seated), : self._model.config.vocabulary]
-        return [rank(logits, self._tokens[1 + step, : len(seated)], max(tops))]
+        return [rank(logits.log_softmax(1), self._tokens[1 + step, : len(seated)], max(tops))]
 
     def _results(self, seated: Seated, steps: int, ranked: list[tuple[Tensor, ...]]) -> Arriving:
         tokens = self._tokens[1 : 1 + steps, : len(seated)]

@@ -60,5 +60,6 @@ class Engine:
                 if request.top is None:
                     request.receive(own)
                 else:
-                    request.receive(own, Scores(*(part[:, row] for part in ranked)).likelihoods(request.top))
+                    scores = Scores(*(part[:, row] for part in ranked)).with_top(request.top)
+                    request.receive(own, scores.likelihoods())
             self._launched.popleft()

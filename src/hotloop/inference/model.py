@@ -138,6 +138,12 @@ class Model:
         with self._on_device():
             self._engine.decoder.warm_up()
 
+    @property
+    def tokens_a_pass(self) -> int:
+        """How many tokens of prompts `step` reads at once, while the texts being generated wait."""
+        with self._on_device():
+            return self._engine.decoder.packer.most_tokens
+
     def _empty_prompt(self) -> list[int]:
         if self.tokenizer.end_of_text is None:
             raise UserError("The prompt is empty, and this tokenizer has no end-of-text to start from. Give some text.")
@@ -145,15 +151,26 @@ class Model:
 
     def ids(self, prompt: Prompt) -> list[int]:
         """Checked to be a prompt that the model can read."""
+        return self.ids_of_each([prompt])[0]
+
+    def ids_of_each(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        """The same, with the texts tokenised together on all cores."""
+        texts = encode_each((x for x in prompts if isinstance(x, str) and not self._is_hopeless(x)), self.tokenizer)
+        return [self._checked(prompt, texts) for prompt in prompts]
+
+    def _is_hopeless(self, prompt: Prompt) -> bool:
+        return len(prompt) > _MOST_CHARACTERS_A_TOKEN * self.config.context
+
+    def _checked(self, prompt: Prompt, texts: Iterator[list[int]]) -> list[int]:
         context, size = self.config.context, self.tokenizer.size
         if not isinstance(prompt, str | list | tuple):
             raise UserError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
-        hopeless = len(prompt) > _MOST_CHARACTERS_A_TOKEN * context
-        ids = [] if hopeless else self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        hopeless = self._is_hopeless(prompt)
+        ids = [] if hopeless else next(texts) if isinstance(prompt, str) else list(prompt)
         if hopeless or len(ids) > context:
             length = "far more" if hopeless else f"{len(ids):,}"
             raise UserError(f"The model's context is {context:,} tokens, and the prompt has {length}. Shorten it.")
-        if not all(type(token) is int and 0 <= token < size for token in ids):
+        if not isinstance(prompt, str) and not all(type(token) is int and 0 <= token < size for token in ids):
             raise UserError(f"Token ids must be whole numbers from 0 to {size - 1:,}.")
         return ids or self._empty_prompt()
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from hotloop.inference.request import Likelihood
 from hotloop.model.gpt2 import GPT2
 from hotloop.runtime.transfer import Arriving, send
 
-_ROWS_OF_LOGITS = 256  # at once
+_LOGITS_AT_ONCE = 1 << 26
 
 
 class Passage(NamedTuple):
@@ -28,21 +29,30 @@ class Scores(NamedTuple):
     top_ids: NDArray[np.int64]  # (scored, top), the likeliest first
     top_logprobs: NDArray[np.float32]
 
-    def likelihoods(self, top: int) -> list[Likelihood]:
+    def with_top(self, top: int) -> "Scores":
+        return Scores(self.logprobs, self.top_ids[:, :top], self.top_logprobs[:, :top])
+
+    def likelihoods(self) -> list[Likelihood]:
         rows = zip(*(part.tolist() for part in self), strict=True)
-        return [Likelihood(own, list(zip(ids[:top], values, strict=False))) for own, ids, values in rows]
+        return [Likelihood(own, list(zip(ids, values, strict=True))) for own, ids, values in rows]
 
 
-def rank(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+def rank(logprobs: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
     """The parts of `Scores`, on the device."""
-    logprobs = logits.log_softmax(1)
-    values, ids = logprobs.topk(min(top, logits.shape[1]))
+    if top != 1:
+        values, ids = logprobs.topk(min(top, logprobs.shape[1]))
+    elif logprobs.is_cpu:  # where NumPy's search is several times as fast
+        ids = torch.from_numpy(logprobs.numpy().argmax(1))[:, None]
+        values = logprobs.gather(1, ids)
+    else:
+        values, ids = logprobs.max(1, keepdim=True)
     return logprobs.gather(1, tokens[:, None].long())[:, 0], ids, values
 
 
 def _split(pack: list[Passage], arriving: Arriving) -> Iterator[Scores]:
-    ends = np.cumsum([passage.scored for passage in pack])[:-1]
-    return map(Scores, *(np.split(part.numpy(), ends) for part in arriving.read()))
+    parts = [part.numpy() for part in arriving.read()]
+    for start, end in pairwise(accumulate((passage.scored for passage in pack), initial=0)):
+        yield Scores(*(part[start:end] for part in parts))
 
 
 class Scorer:
@@ -87,17 +97,20 @@ class Scorer:
         targets[: len(x)] = np.concatenate([passage.ids[-passage.scored :] for passage in pack])
         send(torch.from_numpy(targets), self._targets[:padded])
         if top:
-            chunks = zip(x.split(_ROWS_OF_LOGITS), self._targets[: len(x)].split(_ROWS_OF_LOGITS), strict=True)
-            return Arriving(*map(torch.cat, zip(*(self._rank(*chunk, top) for chunk in chunks), strict=True)))
+            return Arriving(*map(torch.cat, zip(*self._ranked(x, top), strict=True)))
         self._x[: len(x)] = x  # without rivals to name, the logits need never be stored
         self._sizes.prepared(padded)[0]()
         return Arriving(-self._losses[: len(x)], *self._losses.new_empty(2, len(x), 0))
 
-    def _rank(self, x: Tensor, targets: Tensor, top: int) -> tuple[Tensor, ...]:
+    def _ranked(self, x: Tensor, top: int) -> Iterator[tuple[Tensor, ...]]:
+        """For some rows at a time, whose logits and then log-probabilities all use one buffer."""
         ops, config = self._model.ops, self._model.config
-        logits = ops.context.empty(len(x), config.padded_vocabulary)
-        ops.head(x, self._model.weights.head, logits)
-        return rank(logits[:, : config.vocabulary], targets, top)
+        rows = min(max(_LOGITS_AT_ONCE // config.padded_vocabulary, 1), len(x))
+        buffer = ops.context.empty(rows, config.padded_vocabulary)
+        for chunk, targets in zip(x.split(rows), self._targets[: len(x)].split(rows), strict=True):
+            ops.head(chunk, self._model.weights.head, logits := buffer[: len(chunk)])
+            logits[:, config.vocabulary :] = -torch.inf  # leaving the padding out would take a copy
+            yield rank(torch.log_softmax(logits, 1, out=logits), targets, min(top, config.vocabulary))
 
     def _find_losses(self, rows: int) -> None:
         model, x, targets = self._model, self._x[:rows], self._targets[:rows]

@@ -89,7 +89,7 @@ class Api:
         body = CompletionBody.parse(raw)
         self._check_body(body, len(body.prompt))
         try:
-            prompts = [self._model.ids(prompt) for prompt in body.prompt]
+            prompts = self._model.ids_of_each(body.prompt)
         except UserError as error:
             raise bad_field("prompt", error) from error
         job = Job(prompts, body.n, body.sampling(body.max_tokens), body.logprobs, body.echo)

@@ -5,7 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator
 
 from hotloop.inference.options import Sampling
-from hotloop.inference.request import Likelihood, Piece
+from hotloop.inference.request import Piece
+from hotloop.inference.scoring import Scores
 from hotloop.serving.errors import failure
 
 
@@ -16,13 +17,13 @@ class Job:
         self.prompts, self.n, self.sampling, self.top, self.echo = prompts, n, sampling, top, echo
         self.choices = len(prompts) * n
         # The engine's thread appends to these two. The first is complete before there is any piece.
-        self.prompt_likelihoods: list[list[Likelihood]] = []
+        self.prompt_scores: list[Scores | None] = []  # a prompt of one token has none
         self.made: deque[tuple[int, Piece]] = deque()
         self.news = asyncio.Event()
 
     @property
     def unscored(self) -> list[list[int]]:
-        return self.prompts[len(self.prompt_likelihoods) :] if self.echo and self.top is not None else []
+        return self.prompts[len(self.prompt_scores) :] if self.echo and self.top is not None else []
 
     def logprobs_at_most(self, context: int) -> int:
         if self.top is None:

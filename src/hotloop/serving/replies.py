@@ -90,8 +90,11 @@ class CompletionReply(Reply):
         if job.top is not None:
             if first:
                 self._transcripts[index] = Transcript(self._spelling, [] if echoed else prompt)
-            before = [None, *job.prompt_likelihoods[index // job.n]] if echoed else []
-            logprobs = self._transcripts[index].logprobs(echoed + piece.tokens, [*before, *piece.likelihoods])
+            transcript = self._transcripts[index]
+            if echoed:
+                transcript.add_prompt(prompt, job.prompt_scores[index // job.n])
+            transcript.add(piece)
+            logprobs = transcript.take()
         text = self._spelling.tokenizer.decode(echoed) + piece.text if echoed else piece.text
         return {"text": text, "logprobs": logprobs}
 

@@ -5,11 +5,13 @@ import logging
 import math
 import threading
 import time
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from queue import SimpleQueue
 
 from hotloop.inference.model import Model
@@ -23,7 +25,6 @@ log = logging.getLogger("hotloop")
 # An event costs the same whatever its size, and the event loop shares the interpreter's lock with this thread.
 # So between a text's first piece and its last, a job is woken no more often than this.
 _SECONDS_BETWEEN_EVENTS = 0.025
-_PROMPTS_A_TURN = 8  # that are scored, while the texts being generated wait
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Worker:
     """Call the public methods on the event loop. All others run on the thread."""
 
     def __init__(self, model: Model, queue: int) -> None:
-        self._model, self._queue = model, queue
+        self._model, self._queue, self._tokens_a_pass = model, queue, model.tokens_a_pass
         self.texts = 0  # of the jobs that are not answered yet
         self.healthy = True  # whether the latest step succeeded
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -76,7 +77,7 @@ class Worker:
                     return
                 order()
             if self._scoring:
-                self._score(self._scoring.popleft())
+                self._score()
             busy = self._step()
             if due := self._hand_over():
                 loop.call_soon_threadsafe(_wake, due)
@@ -88,6 +89,9 @@ class Worker:
     def _advance(self, job: Job) -> None:
         if job.unscored:
             self._scoring.append(job)
+            return
+        if not job.sampling.max_tokens:
+            self._made += [(job, index, Piece(finish_reason="length")) for index in range(job.choices)]
             return
         prompts = [ids for ids in job.prompts for _ in range(job.n)]
         requests = self._model.requests(prompts, job.sampling, partial(self._deliver, job), job.top)
@@ -119,12 +123,25 @@ class Worker:
         self.healthy = succeeded
         return busy
 
-    def _score(self, job: Job) -> None:
-        with self._failing([job]):
-            prompts, top = job.unscored[:_PROMPTS_A_TURN], job.top or 0
-            scores = iter(self._model.scores([Passage(ids, len(ids) - 1) for ids in prompts if len(ids) > 1], top))
-            job.prompt_likelihoods += [next(scores).likelihoods(top) if len(ids) > 1 else [] for ids in prompts]
-            self._advance(job)
+    def _next_to_score(self) -> dict[Job, list[list[int]]]:
+        """As many prompts as one pass takes, from the jobs in their turn."""
+        taken: dict[Job, list[list[int]]] = {}
+        room = self._tokens_a_pass
+        while self._scoring and len(self._scoring[0].unscored[0]) <= room:
+            job = self._scoring.popleft()
+            ends = list(accumulate(map(len, job.unscored)))
+            taken[job] = job.unscored[: bisect_right(ends, room)]
+            room -= ends[len(taken[job]) - 1]
+        return taken
+
+    def _score(self) -> None:
+        taken = self._next_to_score()
+        with self._failing(taken):
+            passages = [Passage(ids, len(ids) - 1) for prompts in taken.values() for ids in prompts if len(ids) > 1]
+            scores = iter(self._model.scores(passages, max(job.top or 0 for job in taken)))
+            for job, prompts in taken.items():
+                job.prompt_scores += [next(scores).with_top(job.top or 0) if len(ids) > 1 else None for ids in prompts]
+                self._advance(job)
 
     def _hand_over(self) -> set[Job]:
         """Returns the jobs to wake."""
