@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 import hotloop
-from hotloop.kernels.cast import cast
+from hotloop.kernels.elementwise import copy, elementwise
 from hotloop.model.config import ModelConfig
 from hotloop.model.layout import MATRICES
 from hotloop.model.parameters import Parameters
@@ -49,7 +49,7 @@ def casts(ops: FusedOps, size: int = 2**28 + 1) -> None:
     }
     from_host = {
         "PyTorch's copy from pinned memory": (arrive, 4),
-        "The kernel reads pinned memory": (lambda: cast(ops.context, pinned, target), 4),
+        "The kernel reads pinned memory": (lambda: elementwise(ops.context, copy, [pinned], target), 4),
         "Copies in pieces, each followed by the kernel": (lambda: ops.cast(pinned, target), 4),
     }
     for cases, repeats in (on_device, 20), (from_host, 2):
