@@ -7,7 +7,6 @@ import random
 import resource
 import shutil
 import signal
-import threading
 import time
 from types import SimpleNamespace
 
@@ -259,20 +258,6 @@ def test_full_disk_spares_the_last_checkpoint(train, interrupted, out, tmp_path)
     assert everything(train(**options).out) == everything(train(out=tmp_path / "undisturbed", **options).out)
 
 
-def test_checkpoint_does_not_count_without_the_weights_before_it(train, out, monkeypatch):
-    begun, save = threading.Event(), checkpoint_files.save_and_hash
-
-    def fail(*_):
-        assert begun.wait(60), "the two are written at the same time"
-        raise OSError("No space left")
-
-    monkeypatch.setattr(checkpoint_files, "save_and_hash", lambda *given: begun.set() or save(*given))
-    monkeypatch.setattr("hotloop.training.folder.write_weights", fail)
-    with pytest.raises(hotloop.UserError, match="Cannot write"):
-        train(steps=2)
-    assert not list((out / "checkpoints").iterdir())
-
-
 def test_disk_without_room_is_refused_before_training(train, out, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**5))
     with pytest.raises(hotloop.UserError, match="another disk"):
@@ -281,9 +266,9 @@ def test_disk_without_room_is_refused_before_training(train, out, monkeypatch):
 
 
 def test_on_a_tight_disk_the_older_checkpoint_goes_before_the_next_is_written(train, out, before_step, monkeypatch):
-    seen, save = [], checkpoint_files.save_and_hash
+    seen, save = [], checkpoint_files.save_tensors
     monkeypatch.setattr(
-        checkpoint_files, "save_and_hash", lambda *given: seen.append(len(list(out.glob("*/step-*")))) or save(*given)
+        checkpoint_files, "save_tensors", lambda *given: (seen.append(len(list(out.glob("*/step-*")))), save(*given))
     )
     before_step(1, lambda _: monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0)))
     assert checkpoints(train(steps=4, save_every=1).out) == [3, 4] and set(seen) == {0, 1}
@@ -313,12 +298,9 @@ def test_patience_stops_a_run_for_good_unless_it_is_raised(train, tmp_path):
 
 
 def test_state_is_saved_in_place_where_a_copy_does_not_fit(train, out, tmp_path, monkeypatch):
-    expected = train(out=tmp_path / "copied", steps=4, save_every=3).out
+    expected = everything(train(out=tmp_path / "copied", steps=4).out)
     monkeypatch.setattr(memory.Budget, "on_host", lambda _, fit: 0 if fit.save_in_place else math.inf)
-    assert everything(train(steps=4, save_every=3).out) == everything(expected)
-    for name in "master", "mean", "variance":  # the last checkpoint is never copied
-        file = f"checkpoints/step-0000003/{name}.safetensors"
-        assert (out / file).read_bytes() == (expected / file).read_bytes()
+    assert everything(train(steps=4).out) == expected
 
 
 @pytest.mark.gpu

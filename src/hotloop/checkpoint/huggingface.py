@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
-from hotloop.checkpoint.tensor_files import save_tensors
 from hotloop.data.chat_template import turn_ends
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.files import replacing, write_text
@@ -57,6 +58,16 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor], step: int, val_lo
     }
     with replacing(folder / WEIGHTS) as aside:
         try:
-            save_tensors(named, aside, {"step": str(step), "val_loss": json.dumps(val_loss)})
+            save_tensors(named, aside, step=str(step), val_loss=json.dumps(val_loss))
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(folder / WEIGHTS)) from error
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, **metadata: str) -> None:
+    path.touch()
+    usual = path.stat().st_mode  # safetensors writes for its owner only
+    try:
+        save_file(dict(tensors), path, metadata={"format": "pt"} | metadata)
+    except SafetensorError as error:  # its class for a full disk too
+        raise OSError(None, str(error), str(path)) from error
+    path.chmod(usual)

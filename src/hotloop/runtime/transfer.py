@@ -3,16 +3,12 @@
 import math
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotloop.errors import UserError
-
-_PIECE_BYTES = 1 << 23
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tensor:
@@ -26,17 +22,6 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype, pinned: bool) -> Tens
         raise UserError(f"Cannot pin {size / 2**30:,.1f} GiB of host memory. Free some, or use a smaller model.")
     weakref.finalize(array, lambda address, _: runtime.cudaHostUnregister(address), array.ctypes.data, pages)
     return torch.from_numpy(array).view(dtype).view(shape)
-
-
-def host_pieces(tensors: Iterable[Tensor]) -> Iterator[memoryview]:
-    """Their bytes in order, without a whole copy on the host. A piece is overwritten by the next but one.
-
-    Unlike the rest here it waits for each copy, on the calling thread's stream.
-    """
-    buffers = cycle(torch.empty(2, _PIECE_BYTES, dtype=torch.uint8, device="cpu"))
-    for tensor in tensors:
-        for piece in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_PIECE_BYTES):
-            yield (piece if piece.is_cpu else next(buffers)[: len(piece)].copy_(piece)).numpy().data
 
 
 def send(values: Tensor, target: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from hotloop.checkpoint.tensor_files import save_and_hash
+from hotloop.checkpoint.huggingface import save_tensors
 from hotloop.errors import UserError
 from hotloop.files import sync
 
@@ -25,7 +25,6 @@ KEPT = 2
 _RECORD, _SUMS = "state.json", "SHA256SUMS"
 
 Record = dict[str, Any]
-Files = Mapping[str, Mapping[str, Tensor]]
 
 
 def check_format(record: Record, path: Path) -> Record:
@@ -34,31 +33,15 @@ def check_format(record: Record, path: Path) -> Record:
     return record
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _sums(folder: Path, digest: Callable[[Path], str] = _digest) -> str:
+def _sums(folder: Path) -> str:
     """As `sha256sum` prints them."""
-    paths = [folder / _RECORD, *sorted(folder.glob("[!.]*.safetensors"))]
+
+    def line(path: Path) -> str:
+        with path.open("rb") as file:
+            return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
+
     with ThreadPoolExecutor() as threads:
-        return "".join(f"{own}  {path.name}\n" for path, own in zip(paths, threads.map(digest, paths), strict=True))
-
-
-def _write_files(folder: Path, record: Record, files: Files) -> None:
-    """All at once. When it returns, they are on the disk."""
-
-    def write(name: str) -> tuple[Path, str]:
-        digest = save_and_hash(files[name], path := folder / f"{name}.safetensors")
-        sync(path)
-        return path, digest
-
-    (folder / _RECORD).write_text(json.dumps({"format": FORMAT_VERSION} | record, indent=1))
-    with ThreadPoolExecutor(len(files)) as threads:
-        digests = dict(threads.map(write, files)) | {folder / _RECORD: _digest(folder / _RECORD)}
-    (folder / _SUMS).write_text(_sums(folder, digests.__getitem__))
-    sync(folder / _RECORD, folder / _SUMS, folder)
+        return "".join(threads.map(line, [folder / _RECORD, *sorted(folder.glob("[!.]*.safetensors"))]))
 
 
 class Checkpoints:
@@ -89,21 +72,23 @@ class Checkpoints:
         """Mapped from one file of the checkpoint that `latest` found."""
         return load_file(self._whole[-1] / f"{name}.safetensors")
 
-    def write(self, step: int, record: Record, files: Files, before_it_counts: Callable[[], None]) -> None:
+    def write(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
         """Older ones are removed once this one is safely there. Only on a tight disk does one of two go first."""
         path, aside = self.folder / f"step-{step:07d}", self.folder / ".partial"
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
-        sizes = [sum(x.nbytes for x in file.values()) for file in files.values()]
-        if shutil.disk_usage(aside).free < 1.01 * (sum(sizes) + max(sizes)):  # the model may be written meanwhile
+        if shutil.disk_usage(aside).free < 1.01 * sum(x.nbytes for file in files.values() for x in file.values()):
             self._prune(KEPT - 1)
         try:
-            _write_files(aside, record, files)
-            before_it_counts()
+            (aside / _RECORD).write_text(json.dumps({"format": FORMAT_VERSION} | record, indent=1))
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(lambda name: save_tensors(files[name], aside / f"{name}.safetensors"), files))
+                syncing = threads.map(sync, list(aside.iterdir()))
+                (aside / _SUMS).write_text(_sums(aside))
+                list(syncing)
+            sync(aside / _SUMS, aside)
             shutil.rmtree(path, ignore_errors=True)  # a damaged one
             aside.rename(path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, error.filename or str(path)) from error
         finally:
             shutil.rmtree(aside, ignore_errors=True)
         sync(self.folder)

@@ -23,7 +23,7 @@ from hotloop.files import sync, write_text
 from hotloop.model.config import ModelConfig
 from hotloop.training.card import Card
 from hotloop.training.chart import CHART, Chart
-from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Files, Record, check_format
+from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Record, check_format
 from hotloop.training.config_file import CONFIG
 from hotloop.training.metrics import Metrics
 
@@ -32,7 +32,7 @@ log = logging.getLogger("hotloop")
 SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
 SECONDS_BETWEEN_CHARTS = 10
 _RECORD, _METRICS, _LOCK = "hotloop.json", "metrics.jsonl", ".lock"
-_LEFT_BY_A_KILL = ".*.partial"
+_LEFT_BY_A_KILL = ".*.partial", ".tmp??????"  # the second is safetensors' own
 
 
 class Kept(NamedTuple):
@@ -55,8 +55,7 @@ class Papers(NamedTuple):
 class RunFolder:
     """A new one is not made until a step has finished, so a run that dies before then is not in the next one's way.
 
-    All that is slow to write is written by one thread, in order, except that another starts on a checkpoint at once.
-    Until `wait`, they read the tensors that they were given.
+    All that is slow to write is written by one thread, in order. Until `wait`, it reads the tensors that it was given.
     """
 
     def __init__(self, path: Path) -> None:
@@ -65,7 +64,7 @@ class RunFolder:
         self._closing, self._lock = ExitStack(), FileLock(path / _LOCK, thread_local=False)
         self._metrics: Metrics | None = None
         self._card: Card | None = None
-        self._writer, self._checkpointer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._writer = ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
         self._written_at = self._drawn_at = time.monotonic()
         self._unwritten: Callable[[], None] | None = None
@@ -75,7 +74,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._closing, self._checkpointer, self._writer:
+        with self._closing, self._writer:
             self._write_weights()
             self._draw()
             self.wait()
@@ -120,7 +119,7 @@ class RunFolder:
             return Kept()
 
     def _check_empty(self) -> None:
-        ours = (_LOCK, _LEFT_BY_A_KILL)
+        ours = (_LOCK, *_LEFT_BY_A_KILL)
         if not self.path.is_dir() or not all(any(map(file.match, ours)) for file in self.path.iterdir()):
             raise UserError(
                 f"{self.path} is not an empty folder, and would be overwritten. Choose another --out, or remove it."
@@ -152,8 +151,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._hold()
             self._check_empty()
-        for left in self.path.glob(_LEFT_BY_A_KILL):
-            left.unlink()
+        for pattern in _LEFT_BY_A_KILL:
+            for left in self.path.glob(pattern):
+                left.unlink()
         self._note({"checkpointed": False} | self._record | papers.record | self.kept._asdict())
         write_description(self.path, papers.model, papers.tokenizer)
         write_text(self.path / CONFIG, papers.config)
@@ -186,8 +186,8 @@ class RunFolder:
         self.wait()
         self._unwritten = None
 
-    def keep(self, weights: Mapping[str, Tensor], kept: Kept, now: bool = False) -> None:
-        """Unless `now`, they are written when that is due, before a checkpoint, or at the end."""
+    def keep(self, weights: Mapping[str, Tensor], kept: Kept) -> None:
+        """They are written when that is due, before a checkpoint, or at the end."""
 
         def write() -> None:
             write_weights(self.path, weights, *kept)
@@ -196,8 +196,6 @@ class RunFolder:
             self._card.write(self.path, *kept)
 
         self.kept, self._unwritten = kept, write
-        if now:
-            self._write_weights()
 
     def _write_weights(self) -> None:
         if self._unwritten:
@@ -209,21 +207,17 @@ class RunFolder:
             self._writing.append(self._writer.submit(write_text, self.path / CHART, self._undrawn.svg()))
             self._undrawn, self._drawn_at = None, time.monotonic()
 
-    def save(self, step: int, record: Record, files: Files) -> None:
+    def save(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
         """A checkpoint. Resuming will not make the weights and metrics before it again, so those come first."""
         self._write_weights()
         earlier = list(self._writing)
 
-        def finish_earlier() -> None:
+        def write() -> None:
             for each in earlier:
                 each.result()
             sync(self.path / _METRICS)
-
-        def note() -> None:
-            for each in *earlier, written:  # the first failure is the one to report
-                each.result()
+            self.checkpoints.write(step, record, files)
             self._note({"checkpointed": True})
 
-        written = self._checkpointer.submit(self.checkpoints.write, step, record, files, finish_earlier)
-        self._writing.append(self._writer.submit(note))
+        self._writing.append(self._writer.submit(write))
         self._draw()

@@ -86,7 +86,7 @@ class Budget:
         each = fit.offload * self._state * self._own * self._layer + (
             0 if self.ops.context.on_gpu else self.on_device(fit)
         )
-        return self.group.on_machine * each + self.model + (0 if fit.save_in_place else self.checkpoint)
+        return self.group.on_machine * each + self.model + (12 * self._common if fit.save_in_place else self.checkpoint)
 
     def _candidates(self, options: Options, earlier: Fit | None) -> Iterator[Fit]:
         """The best first: a smaller pass before recomputing, and that before offloading."""

@@ -46,10 +46,7 @@ def restore(step: Step, checkpoints: Checkpoints) -> None:
 
 
 class Saver:
-    """Copies state to the host, which takes about as long as a step, and leaves the writing to the folder's threads.
-
-    After the `last` step nothing changes the state, so a lone process has it written from where it is, with no copy.
-    """
+    """Copies state to the host, which takes about as long as a step, and leaves the writing to the folder's thread."""
 
     def __init__(self, step: Step, folder: RunFolder, fit: Fit, record: Record) -> None:
         """`record` goes into every checkpoint."""
@@ -72,29 +69,22 @@ class Saver:
         self._group.collect(shard, self._copies.get(name), matrices=whole)
         return {} if self._group.rank else self._copies[name].named()
 
-    def _as_it_is(self, buffer: Buffer) -> dict[str, torch.Tensor]:
-        if self._context.on_gpu:  # the folder's threads read on another stream
-            torch.cuda.synchronize(self._context.device)
-        return buffer.named()
-
-    def keep_weights(self, kept: Kept, last: bool) -> None:
+    def keep_weights(self, kept: Kept) -> None:
         """Makes the present weights the folder's model."""
         self._group.by_first(self._folder.release_weights)
-        master, in_place = self._step.parameters().master, last and self._group.size == 1
-        weights = self._as_it_is(master) if in_place else self._copy("weights", master)
+        weights = self._copy("weights", self._step.parameters().master)
         if not self._group.rank:
-            self._folder.keep(weights, kept, now=in_place)
+            self._folder.keep(weights, kept)
 
-    def checkpoint(self, standing: Standing, last: bool) -> None:
-        began, optimizer = time.monotonic(), self._step.optimizer
-        in_place = self._fit.save_in_place or (last and self._group.size == 1)
-        if not in_place:  # the checkpoint before may still be read from the copies
-            self._group.by_first(self._folder.wait)
+    def checkpoint(self, standing: Standing) -> None:
+        began, optimizer, in_place = time.monotonic(), self._step.optimizer, self._fit.save_in_place
+        self._group.by_first(self._folder.wait)
         self._step.parameters()
         files = {"scalars": {name: x.to("cpu", copy=True) for name, x in _scalars(optimizer).items()}}
         for name, buffer in optimizer.buffers.items():
             has_matrices = not (optimizer.muon and buffer is optimizer.variance)
-            files[name] = self._as_it_is(buffer) if in_place else self._copy(name, buffer, has_matrices)
+            copied = self._copy(name, buffer, has_matrices and not in_place)
+            files[name] = (buffer.named() if in_place else {}) | copied
         plans = self._group.from_all([self._context.facts.name, self._context.plan])
         if not self._group.rank:
             record = self._record | {"standing": asdict(standing), "fit": asdict(self._fit), "plans": plans}
