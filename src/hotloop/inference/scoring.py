@@ -103,14 +103,15 @@ class Scorer:
         return Arriving(-self._losses[: len(x)], *self._losses.new_empty(2, len(x), 0))
 
     def _ranked(self, x: Tensor, top: int) -> Iterator[tuple[Tensor, ...]]:
-        """For some rows at a time, whose logits and then log-probabilities all use one buffer."""
+        """For some rows at a time, whose logits use one buffer. On a CPU, where fresh pages cost, so does the rest."""
         ops, config = self._model.ops, self._model.config
         rows = min(max(_LOGITS_AT_ONCE // config.padded_vocabulary, 1), len(x))
         buffer = ops.context.empty(rows, config.padded_vocabulary)
         for chunk, targets in zip(x.split(rows), self._targets[: len(x)].split(rows), strict=True):
             ops.head(chunk, self._model.weights.head, logits := buffer[: len(chunk)])
             logits[:, config.vocabulary :] = -torch.inf  # leaving the padding out would take a copy
-            yield rank(torch.log_softmax(logits, 1, out=logits), targets, min(top, config.vocabulary))
+            logprobs = torch.log_softmax(logits, 1, out=logits) if logits.is_cpu else logits.log_softmax(1)
+            yield rank(logprobs, targets, min(top, config.vocabulary))
 
     def _find_losses(self, rows: int) -> None:
         model, x, targets = self._model, self._x[:rows], self._targets[:rows]
