@@ -28,12 +28,14 @@ class AbsentDriver:
 
 
 class Compiling(Context):
-    label = ""
+    label, products = "", False
 
     def capturing(self):
         return True  # so that nothing is taped, and then played
 
     def launch(self, kernel, grid, *args, **options):
+        if "gemm" in kernel.__name__ and not self.products:  # they take longest, and every kind comes up below
+            return
         compiled = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
         ptx = compiled.asm["ptx"]
         facts = {
@@ -64,6 +66,7 @@ def main(gpu, only=""):
         context.label, call = f"library {name}", (calls.CALLS | calls.RANDOM)[name]
         if re.search(only, context.label):
             call.results(call.inputs(dtype))
+    context.products = True
     for product in cases.products(2048, 256, 5001):
         if product.fp8 and not tables[True]:
             continue
