@@ -19,7 +19,7 @@ import torch
 import hotloop
 from benchmarks.inference_peers import PEERS
 from hotloop.checkpoint.huggingface import write_description, write_weights
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.model.config import ModelConfig
 from hotloop.model.layout import parameter_shapes
 from hotloop.training.options import SIZES

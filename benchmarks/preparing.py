@@ -27,7 +27,7 @@ from hotloop.data.fields import BY_NAME, read_contents
 from hotloop.data.prompts import Prompter
 from hotloop.data.reading import read_blocks
 from hotloop.data.sources import is_row_file
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 
 
 def _timed(work: Callable[[], object]) -> tuple[float, float, float]:

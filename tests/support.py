@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from hotloop.checkpoint.huggingface import write_description, write_weights
 from hotloop.data.batches import IGNORE, Batch
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.model.config import ModelConfig
 from hotloop.model.gpt2 import GPT2
 from hotloop.model.layout import parameter_shapes

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import hotloop
 from hotloop.cli import main
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 from hotloop.inference.request import Request
 from hotloop.model.config import ModelConfig

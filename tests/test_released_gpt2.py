@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.model.config import ModelConfig
 from support import build_model, load_in_transformers, logits, twin
 

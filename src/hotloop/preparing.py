@@ -21,7 +21,8 @@ from hotloop.data.options import Preparing
 from hotloop.data.origins import PREPARED_VERSION, implied_tokenizer
 from hotloop.data.sources import PREPARED, Paths, find_splits
 from hotloop.data.token_files import id_type
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 from hotloop.files import replacing, write_text
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hotloop.data import encoding
 from hotloop.data.corpus import Corpus, load_corpus
 from hotloop.data.encoding import encode_each
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 
 BYTES = load_tokenizer("bytes", [])

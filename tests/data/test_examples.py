@@ -14,7 +14,8 @@ from hotloop.data.corpus import Corpus
 from hotloop.data.fields import Fields
 from hotloop.data.loading import load_data
 from hotloop.data.packing import pack
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 
 BYTES = load_tokenizer("bytes", [])

@@ -13,7 +13,7 @@ from hotloop.data.fields import read_texts
 from hotloop.data.loading import load_data
 from hotloop.data.origins import implied_tokenizer, read_character_table
 from hotloop.data.sources import find_files, find_splits, split_validation
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 from hotloop.preparing import prepare
 

@@ -13,7 +13,7 @@ from hotloop.data import rows
 from hotloop.data.fields import BY_NAME, Fields, read_contents, read_texts
 from hotloop.data.loading import load_data
 from hotloop.data.sources import find_files
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 
 zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")

@@ -13,7 +13,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from hotloop.data import pieces, vocabulary
 from hotloop.data.corpus import load_corpus
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 
 FRAGMENTS = ["the", " cat", "'s", "'", "s", " ", "  ", "\n", "\n\n", "\t", ",", ".", " .", "12", "aaaa", "é", "e\u0301"]
@@ -163,7 +164,7 @@ def test_offline_a_name_loads_from_the_hub_cache_or_suggests_others_and_torch_is
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(snapshot.name)
     script = (
-        "import sys, hotloop.data.batches; from hotloop.data.tokenizer import load_tokenizer;"
+        "import sys, hotloop.data.batches; from hotloop.data.tokenizer_sources import load_tokenizer;"
         "print(load_tokenizer('gpt2', []).size, 'torch' in sys.modules); load_tokenizer('not/cached', [])"
     )
     environment = {**os.environ, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}

@@ -5,7 +5,8 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.inference.options import Sampling
 from hotloop.inference.request import Piece, Question, Request
 

@@ -6,7 +6,7 @@ import pytest
 import hotloop
 from benchmarks.serving import serving
 from hotloop.checkpoint.huggingface import write_description, write_weights
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.model.config import ModelConfig
 from support import load_in_transformers, random_weights
 

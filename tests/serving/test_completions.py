@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from openai.types import Completion, Model
 
 from benchmarks.serving import events, from_clients, mixed_requests, post
-from hotloop.data.tokenizer import load_tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.inference.request import Likelihood, Piece
 from hotloop.inference.text import TextStream
 from hotloop.serving.logprobs import Spelling, Transcript

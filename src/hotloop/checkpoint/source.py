@@ -19,7 +19,8 @@ from hotloop.data.fields import BY_NAME, Fields
 from hotloop.data.hub import Repository, is_hub_name, read_json
 from hotloop.data.origins import read_character_table
 from hotloop.data.reading import reading
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer, read_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer, read_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 from hotloop.data.reading import read_blocks, reading
 from hotloop.data.sources import CHARACTER_TABLE, PREPARED, is_token_file
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.data.vocabulary import character_vocabulary
 from hotloop.errors import UserError
 

@@ -1,38 +1,20 @@
-"""The one tokenizer class, and the ways to name one."""
+"""The one tokenizer class."""
 
 import copy
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from hotloop.data.cache import cached
-from hotloop.data.fields import BY_NAME, Fields
-from hotloop.data.hub import Repository, is_hub_name
-from hotloop.data.reading import read_blocks
-from hotloop.data.sources import is_token_file
-from hotloop.data.vocabulary import (
-    END_OF_TEXT,
-    NO_UNKNOWN_TOKEN,
-    bpe_vocabulary,
-    byte_vocabulary,
-    character_vocabulary,
-    gpt2_vocabulary,
-)
+from hotloop.data.vocabulary import END_OF_TEXT, NO_UNKNOWN_TOKEN
 from hotloop.errors import UserError
 
-log = logging.getLogger("hotloop")
-
 _END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>")
-_CHOICES = "Give --tokenizer the path of a tokenizer.json, or bytes, chars or bpe:N, which need no download."
-_LARGEST_BPE = 1_000_000
 _STAND_IN = "<|hotloop-end-of-text-5f0c9e|>"
 
 
@@ -182,104 +164,3 @@ def _backend(definition: str) -> tokenizers.Tokenizer:
     if isinstance(backend.model, tokenizers.models.BPE) and backend.model.unk_token is None:
         backend.model.unk_token = NO_UNKNOWN_TOKEN
     return backend
-
-
-def load_tokenizer(spec: str, files: Sequence[Path], fields: Fields = BY_NAME) -> Tokenizer:
-    """`spec` is `bytes`, `chars`, `bpe:N`, a tokenizer.json, a tokenizer's folder, or a Hugging Face name.
-
-    `chars` and `bpe:N` are learnt from the text and rows of `files`.
-    """
-    if spec == "bytes":
-        return Tokenizer(byte_vocabulary())
-    if spec == "chars":
-        return _learn(spec, files, fields, character_vocabulary)
-    if spec.partition(":")[0] == "bpe":
-        return _learn_bpe(spec, files, fields)
-    path = Path(spec).expanduser()
-    if path.is_file():
-        return _read(path)
-    if spec and path.is_dir() and (found := read_tokenizer(Repository(path))):
-        return found
-    # A new run's folder may well be called gpt2, and must not hide the default tokenizer.
-    if spec == "gpt2" or (is_hub_name(spec) and not path.is_dir()):
-        try:
-            if found := read_tokenizer(Repository(spec)):
-                return found
-        except UserError as error:
-            raise UserError(f"{error}\n{_CHOICES}") from error
-    raise UserError(f"There is no tokenizer.json at '{spec}'. {_CHOICES}")
-
-
-def read_tokenizer(repository: Repository) -> Tokenizer | None:
-    """As transformers puts it together from its several files. None if there are none."""
-    path = repository.find("tokenizer.json")
-    pair = [] if path else [found for name in ("vocab.json", "merges.txt") if (found := repository.find(name))]
-    if not path and len(pair) < 2:
-        return None
-    config = repository.json("tokenizer_config.json")
-    if "added_tokens_decoder" not in config:  # which replaced these two files
-        config |= repository.json("special_tokens_map.json")
-        config["added_tokens_decoder"] = {
-            str(token): {"content": text}
-            for text, token in ({} if path else repository.json("added_tokens.json")).items()
-        }
-    if template := repository.find("chat_template.jinja"):
-        config["chat_template"] = "".join(read_blocks(template))
-    definition = "".join(read_blocks(path)) if path else None
-    try:
-        if definition is None:
-            definition = gpt2_vocabulary(pair[0], pair[1], bool(config.get("add_prefix_space")))
-        return _configured(definition, config)
-    except Exception as error:  # tokenizers raises no narrower class
-        raise UserError(f"{path or pair[0]} is not a valid tokenizer ({error}). {_CHOICES}") from error
-
-
-def _configured(definition: str, config: dict[str, Any]) -> Tokenizer:
-    """With the added tokens, special tokens and template of a tokenizer_config.json."""
-    given = {name: x for name, x in config.items() if name.endswith("_token") and x and isinstance(x, str | dict)}
-    named = {name: token if isinstance(token, str) else token["content"] for name, token in given.items()}
-    listed = {int(token): fields for token, fields in config["added_tokens_decoder"].items()}
-    wanted = [tokenizers.AddedToken(**listed[token]) for token in sorted(listed)]
-    wanted += [tokenizers.AddedToken(text, special=True) for text in named.values()]
-    template = config.get("chat_template")
-    if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}.get("default")
-    if not isinstance(template, str | None):
-        raise ValueError("its chat_template is not text")
-    tokenizer = Tokenizer(definition, named, template)
-    if missing := [token for token in wanted if tokenizer.id_of(token.content) not in tokenizer.added]:
-        tokenizer = tokenizer.with_tokens(missing)
-    for token, fields in listed.items():
-        if tokenizer.id_of(fields["content"]) != token:
-            raise ValueError(f"the added token {fields['content']!r} does not get its id, {token}")
-    return tokenizer.with_plain_end(bool(config.get("plain_end_of_text") or config.get("split_special_tokens")))
-
-
-def _read(path: Path) -> Tokenizer:
-    definition = "".join(read_blocks(path))
-    try:
-        return Tokenizer(definition)
-    except Exception as error:  # tokenizers raises no narrower class
-        raise UserError(f"{path} is not a valid tokenizer.json ({error}). {_CHOICES}") from error
-
-
-def _learn(
-    spec: str, files: Sequence[Path], fields: Fields, vocabulary: Callable[[Sequence[Path], Fields], str]
-) -> Tokenizer:
-    texts = [file for file in files if not is_token_file(file)]
-    if not texts:
-        raise UserError(
-            f"--tokenizer {spec} is learnt from text, and the data has none. Name the tokenizer that wrote the tokens."
-        )
-    return _read(cached("tokenizers", f"{spec} {fields}", texts, lambda: [vocabulary(texts, fields).encode()]))
-
-
-def _learn_bpe(spec: str, files: Sequence[Path], fields: Fields) -> Tokenizer:
-    digits = spec.removeprefix("bpe:")
-    if not digits.isdecimal() or not 257 <= int(digits) <= _LARGEST_BPE:
-        raise UserError(f"--tokenizer {spec}: the N of bpe:N is a number from 257 to {_LARGEST_BPE}, as in bpe:4096.")
-    size = int(digits)
-    tokenizer = _learn(spec, files, fields, partial(bpe_vocabulary, size=size))
-    if tokenizer.size < size:
-        log.warning(f"The text is too small for {spec}: the vocabulary has {tokenizer.size:,} tokens.")
-    return tokenizer

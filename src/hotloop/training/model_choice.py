@@ -13,7 +13,8 @@ from hotloop.checkpoint.starting import load_start
 from hotloop.checkpoint.stored import GPT2_VOCABULARY
 from hotloop.data.origins import implied_tokenizer
 from hotloop.data.sources import is_token_file
-from hotloop.data.tokenizer import Tokenizer, load_tokenizer
+from hotloop.data.tokenizer import Tokenizer
+from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.training.options import SIZES, Options, Tuning
