@@ -44,6 +44,11 @@ def text_file(tmp_path_factory):
 
 
 @pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
 def before_step(monkeypatch):
     """Arranges for `action(step)` to happen once, just before step `number`."""
 

@@ -28,11 +28,6 @@ from support import QUICK_RUN, read_metrics, trace
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
 def train(text_file, out):
     return lambda data=text_file, out=out, **options: hotloop.train(data, out=out, **QUICK_RUN | options)
 

@@ -34,11 +34,6 @@ def text(text_file, tmp_path_factory):
 
 
 @pytest.fixture
-def out(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
 def train(text, out):
     return lambda data=text, out=out, **options: hotloop.train(data, out=out, **RUN | options)
 

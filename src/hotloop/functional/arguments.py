@@ -14,7 +14,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 IDS = (torch.int64, torch.int32)
 
 
-def check(op: str, dtypes: Sequence[torch.dtype] | None, beside: Tensor | None = None, /, **named: object) -> None:
+def check(op: str, dtypes: Sequence[torch.dtype], beside: Tensor | None = None, /, **named: object) -> None:
     """Each is a dense tensor of one of `dtypes`, on the device of `beside`, or else of the first."""
     for name, x in named.items():
         if not isinstance(x, Tensor):
@@ -23,7 +23,7 @@ def check(op: str, dtypes: Sequence[torch.dtype] | None, beside: Tensor | None =
             raise TensorError(f"{op}: {name} is sparse or nested. Make it a dense tensor.")
         if unpack_dual(x).tangent is not None:  # PyTorch would pass on a tangent of zero
             raise TensorError(f"{op}: forward-mode gradients are not supported. Use PyTorch's own op for them.")
-        if dtypes and x.dtype not in dtypes:
+        if x.dtype not in dtypes:
             raise TensorError(
                 f"{op}: {name} is {x.dtype}. Convert it to {' or '.join([str(each) for each in dtypes])}."
             )
@@ -36,10 +36,10 @@ def given(**named: Tensor | None) -> dict[str, Tensor]:
     return {name: x for name, x in named.items() if x is not None}
 
 
-def operands(op: str, **named: Tensor | None) -> list[Tensor]:
+def operands(op: str, **named: Tensor) -> list[Tensor]:
     """Those of a matrix product, which must have one type. Autocast gives them its own."""
     check(op, FLOATS, **named)
-    tensors = [x for x in named.values() if x is not None]
+    tensors = list(named.values())
     if autocasting(tensors[0]):
         narrow = torch.get_autocast_dtype(tensors[0].device.type)
         tensors = [x if x.dtype == torch.float64 else x.to(narrow) for x in tensors]
@@ -98,6 +98,10 @@ def is_exact(op: str, approximate: str) -> bool:
     return approximate == "none"
 
 
+def gelu_form(exact: bool) -> str:
+    return "none" if exact else "tanh"
+
+
 def check_ids(op: str, ids: Tensor, limit: int) -> None:
     """On a GPU the host would have to wait for the answer, so there the kernels assert it."""
     if ids.is_cpu and len(outside := ids[(ids < 0) | (ids >= limit)]):
@@ -106,7 +110,7 @@ def check_ids(op: str, ids: Tensor, limit: int) -> None:
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type in which sums of `dtype` are kept."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
+    return torch.promote_types(dtype, torch.float32)
 
 
 def as_rows(x: Tensor) -> Tensor:

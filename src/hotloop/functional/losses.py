@@ -58,7 +58,7 @@ def linear_cross_entropy(
         x, table = F.pad(x, (0, 1), value=1.0), torch.cat([table, bias[0][:, None]], 1)
     if missing := -x.shape[-1] % 8:  # rows must start on 16 bytes
         x, table = F.pad(x, (0, missing)), F.pad(table, (0, missing))
-    if x.dtype != torch.bfloat16 or x.shape[-1] > MAX_WIDTH:
+    if not _suits_kernels(x):
         note(x.device, _NAME, f"the kernels take bf16, in widths up to {MAX_WIDTH}")
 
     arguments = (as_rows(x), table, target.flatten(), -100 if ignore_index is None else int(ignore_index))
@@ -75,12 +75,16 @@ def linear_cross_entropy(
     return total + 0 / count  # as in PyTorch, the mean of no targets is NaN, and has a gradient of zero
 
 
+def _suits_kernels(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16 and x.shape[-1] <= MAX_WIDTH
+
+
 def _set_up(x: Tensor, table: Tensor, targets: Tensor, ignored: int, trained: bool) -> tuple[Ops, Weight, Tensor]:
     """The backend, and the table and targets as the model would give them to it."""
     check_ids(_NAME, targets.masked_fill(targets == ignored, 0) if targets.is_cpu else targets, len(table))
     master = table.new_empty((), dtype=wide(table.dtype)).expand(table.shape)  # only its type and shape are read
     ops: Ops
-    if x.dtype == torch.bfloat16 and x.shape[1] <= MAX_WIDTH and (kernels := kernels_for(x)):
+    if _suits_kernels(x) and (kernels := kernels_for(x)):
         ops, targets = kernels.ops, kernels.targets(targets, len(table), ignored)
     else:  # any other negative target is sent past the table's end, where PyTorch objects to it
         ops = TwinOps(Context("cpu"), x.dtype)

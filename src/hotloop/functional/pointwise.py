@@ -8,7 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.errors import TensorError
-from hotloop.functional.arguments import FLOATS, as_rate, broadcast, check, is_exact, number, wide, wrong_shapes
+from hotloop.functional.arguments import (
+    FLOATS,
+    as_rate,
+    broadcast,
+    check,
+    gelu_form,
+    is_exact,
+    number,
+    wide,
+    wrong_shapes,
+)
 from hotloop.functional.devices import COVERED, kernels_for
 from hotloop.functional.operators import operator
 from hotloop.ops.philox import drop
@@ -17,10 +27,6 @@ from hotloop.runtime.random import FLAT_ROW, Dropout
 
 def _alike(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
-
-
-def _form(exact: bool) -> str:
-    return "none" if exact else "tanh"
 
 
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
@@ -68,14 +74,14 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 def _gelu(x: Tensor, exact: bool) -> Tensor:
     if kernels := kernels_for(x):
         return kernels.gelu(exact, x)
-    return F.gelu(x, approximate=_form(exact)).contiguous()
+    return F.gelu(x, approximate=gelu_form(exact)).contiguous()
 
 
 @operator("gelu_backward")
 def gelu_gradient(d_out: Tensor, x: Tensor, exact: bool) -> Tensor:
     if kernels := kernels_for(x):
         return kernels.gelu(exact, x, d_out)
-    d_x: Tensor = torch.ops.aten.gelu_backward(d_out, x, approximate=_form(exact))
+    d_x: Tensor = torch.ops.aten.gelu_backward(d_out, x, approximate=gelu_form(exact))
     return d_x.contiguous()
 
 

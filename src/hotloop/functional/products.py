@@ -11,6 +11,7 @@ from hotloop.errors import TensorError
 from hotloop.functional.arguments import (
     as_rows,
     broadcast,
+    gelu_form,
     given,
     is_exact,
     number,
@@ -91,9 +92,9 @@ def product_gradients(
     """Each comes out as its operand is stored, and is a problem of its own for the tuner."""
     of_a = (b, d_out, flip_b, True) if flip_a else (d_out, b, False, not flip_b)
     of_b = (d_out, a, True, flip_a) if flip_b else (a, d_out, not flip_a, False)
-    return product(*of_a, alpha, 0.0, None) if wanted[0] else None, product(*of_b, alpha, 0.0, None) if wanted[
-        1
-    ] else None
+    d_a = product(*of_a, alpha, 0.0, None) if wanted[0] else None
+    d_b = product(*of_b, alpha, 0.0, None) if wanted[1] else None
+    return d_a, d_b
 
 
 def _product_setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -120,9 +121,8 @@ def linear_gelu(input: Tensor, weight: Tensor, bias: Tensor | None = None, appro
         rule = "input must be (..., in), weight (out, in) and bias (out,)"
         raise wrong_shapes("linear_gelu", rule, input=x, weight=weight, bias=bias)
     if x.dtype not in NARROW or not x.shape[-1]:  # the epilogue's GELU is only as exact as 16 bits need
-        return gelu(batched_matmul(as_rows(x), weight, transpose_b=True, beta=len(added), c=bias), approximate).view(
-            *x.shape[:-1], weight.shape[0]
-        )
+        before = batched_matmul(as_rows(x), weight, transpose_b=True, beta=len(added), c=bias)
+        return gelu(before, approximate).view(*x.shape[:-1], weight.shape[0])
     trained = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     return _linear_gelu(x, weight, bias, exact, trained)[0]
 
@@ -134,7 +134,7 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None, exact: bool, tr
     if kernels := kernels_for(x, weight):
         kernels.linear_gelu(as_rows(x), weight, bias, exact, as_rows(out), slope if trained else None)
         return out, slope
-    before, form = F.linear(x, weight, bias), "none" if exact else "tanh"
+    before, form = F.linear(x, weight, bias), gelu_form(exact)
     if trained:
         torch.ops.aten.gelu_backward(slope.fill_(1), as_rows(before), approximate=form, grad_input=slope)
     return F.gelu(before, approximate=form).contiguous(), slope

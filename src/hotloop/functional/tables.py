@@ -38,13 +38,12 @@ def _embedding(ids: Tensor, table: Tensor, padding: int) -> Tensor:
 
 @operator("embedding_backward")
 def _embedding_gradient(d_out: Tensor, ids: Tensor, rows: int, padding: int) -> Tensor:
-    d_out, ids = d_out.reshape(ids.numel(), d_out.shape[-1]), ids.flatten()
+    d_out, ids = as_rows(d_out), ids.flatten()
     if d_out.shape[1] <= MAX_WIDTH and (kernels := kernels_for(d_out)):
         d_table = kernels.embedding_backward(d_out, ids, rows)
     else:
-        d_table = torch.ops.aten.embedding_dense_backward(d_out.to(wide(d_out.dtype)), ids, rows, -1, False).to(
-            d_out.dtype
-        )
+        sums = torch.ops.aten.embedding_dense_backward(d_out.to(wide(d_out.dtype)), ids, rows, -1, False)
+        d_table = sums.to(d_out.dtype)
     if padding >= 0:
         d_table[padding].zero_()
     return d_table
