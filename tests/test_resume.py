@@ -7,6 +7,7 @@ import random
 import resource
 import shutil
 import signal
+import threading
 import time
 from types import SimpleNamespace
 
@@ -253,6 +254,20 @@ def test_full_disk_spares_the_last_checkpoint(train, interrupted, out, tmp_path)
     assert everything(train(**options).out) == everything(train(out=tmp_path / "undisturbed", **options).out)
 
 
+def test_checkpoint_does_not_count_without_the_weights_before_it(train, out, monkeypatch):
+    begun, save = threading.Event(), checkpoint_files.save_tensors
+
+    def fail(*_):
+        assert begun.wait(60), "the two are written at the same time"
+        raise OSError("No space left")
+
+    monkeypatch.setattr(checkpoint_files, "save_tensors", lambda *given: begun.set() or save(*given))
+    monkeypatch.setattr("hotloop.training.folder.write_weights", fail)
+    with pytest.raises(hotloop.UserError, match="Cannot write"):
+        train(steps=2)
+    assert not list((out / "checkpoints").iterdir())
+
+
 def test_disk_without_room_is_refused_before_training(train, out, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**5))
     with pytest.raises(hotloop.UserError, match="another disk"):
@@ -293,9 +308,10 @@ def test_patience_stops_a_run_for_good_unless_it_is_raised(train, tmp_path):
 
 
 def test_state_is_saved_in_place_where_a_copy_does_not_fit(train, out, tmp_path, monkeypatch):
-    expected = everything(train(out=tmp_path / "copied", steps=4).out)
+    expected = everything(train(out=tmp_path / "copied", steps=4, save_every=3).out)
+    assert everything(train(out=tmp_path / "saved only at the end", steps=4).out) == expected
     monkeypatch.setattr(memory.Budget, "on_host", lambda _, fit: 0 if fit.save_in_place else math.inf)
-    assert everything(train(steps=4).out) == expected
+    assert everything(train(steps=4, save_every=3).out) == expected
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ KEPT = 2
 _RECORD, _SUMS = "state.json", "SHA256SUMS"
 
 Record = dict[str, Any]
+Files = Mapping[str, Mapping[str, Tensor]]
 
 
 def check_format(record: Record, path: Path) -> Record:
@@ -72,12 +73,13 @@ class Checkpoints:
         """Mapped from one file of the checkpoint that `latest` found."""
         return load_file(self._whole[-1] / f"{name}.safetensors")
 
-    def write(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def write(self, step: int, record: Record, files: Files, before_it_counts: Callable[[], None]) -> None:
         """Older ones are removed once this one is safely there. Only on a tight disk does one of two go first."""
         path, aside = self.folder / f"step-{step:07d}", self.folder / ".partial"
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
-        if shutil.disk_usage(aside).free < 1.01 * sum(x.nbytes for file in files.values() for x in file.values()):
+        sizes = [sum(x.nbytes for x in file.values()) for file in files.values()]
+        if shutil.disk_usage(aside).free < 1.01 * (sum(sizes) + max(sizes)):  # the model may be written meanwhile
             self._prune(KEPT - 1)
         try:
             (aside / _RECORD).write_text(json.dumps({"format": FORMAT_VERSION} | record, indent=1))
@@ -87,6 +89,7 @@ class Checkpoints:
                 (aside / _SUMS).write_text(_sums(aside))
                 list(syncing)
             sync(aside / _SUMS, aside)
+            before_it_counts()
             shutil.rmtree(path, ignore_errors=True)  # a damaged one
             aside.rename(path)
         finally:

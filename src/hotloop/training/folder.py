@@ -23,7 +23,7 @@ from hotloop.files import sync, write_text
 from hotloop.model.config import ModelConfig
 from hotloop.training.card import Card
 from hotloop.training.chart import CHART, Chart
-from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Record, check_format
+from hotloop.training.checkpoints import FORMAT_VERSION, KEPT, Checkpoints, Files, Record, check_format
 from hotloop.training.config_file import CONFIG
 from hotloop.training.metrics import Metrics
 
@@ -55,7 +55,8 @@ class Papers(NamedTuple):
 class RunFolder:
     """A new one is not made until a step has finished, so a run that dies before then is not in the next one's way.
 
-    All that is slow to write is written by one thread, in order. Until `wait`, it reads the tensors that it was given.
+    All that is slow to write is written by one thread, in order, except that another starts on a checkpoint at once.
+    Until `wait`, they read the tensors that they were given.
     """
 
     def __init__(self, path: Path) -> None:
@@ -64,7 +65,7 @@ class RunFolder:
         self._closing, self._lock = ExitStack(), FileLock(path / _LOCK, thread_local=False)
         self._metrics: Metrics | None = None
         self._card: Card | None = None
-        self._writer = ThreadPoolExecutor(1)
+        self._writer, self._checkpointer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
         self._written_at = self._drawn_at = time.monotonic()
         self._unwritten: Callable[[], None] | None = None
@@ -74,7 +75,7 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._closing, self._writer:
+        with self._closing, self._checkpointer, self._writer:
             self._write_weights()
             self._draw()
             self.wait()
@@ -186,8 +187,8 @@ class RunFolder:
         self.wait()
         self._unwritten = None
 
-    def keep(self, weights: Mapping[str, Tensor], kept: Kept) -> None:
-        """They are written when that is due, before a checkpoint, or at the end."""
+    def keep(self, weights: Mapping[str, Tensor], kept: Kept, now: bool) -> None:
+        """Unless `now`, they are written when that is due, before a checkpoint, or at the end."""
 
         def write() -> None:
             write_weights(self.path, weights, *kept)
@@ -196,6 +197,8 @@ class RunFolder:
             self._card.write(self.path, *kept)
 
         self.kept, self._unwritten = kept, write
+        if now:
+            self._write_weights()
 
     def _write_weights(self) -> None:
         if self._unwritten:
@@ -207,17 +210,21 @@ class RunFolder:
             self._writing.append(self._writer.submit(write_text, self.path / CHART, self._undrawn.svg()))
             self._undrawn, self._drawn_at = None, time.monotonic()
 
-    def save(self, step: int, record: Record, files: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def save(self, step: int, record: Record, files: Files) -> None:
         """A checkpoint. Resuming will not make the weights and metrics before it again, so those come first."""
         self._write_weights()
         earlier = list(self._writing)
 
-        def write() -> None:
+        def finish_earlier() -> None:
             for each in earlier:
                 each.result()
             sync(self.path / _METRICS)
-            self.checkpoints.write(step, record, files)
+
+        def note() -> None:
+            for each in *earlier, written:  # the first failure is the one to report
+                each.result()
             self._note({"checkpointed": True})
 
-        self._writing.append(self._writer.submit(write))
+        written = self._checkpointer.submit(self.checkpoints.write, step, record, files, finish_earlier)
+        self._writing.append(self._writer.submit(note))
         self._draw()

@@ -138,12 +138,12 @@ class Loop:
         if _beats(loss, standing.best_loss):
             standing.best_loss, standing.since_best = loss, 0
         if _beats(loss, self.kept.val_loss):  # which may be from later steps, if those are being made again
-            self._keep(Kept(standing.step, loss))
+            self._keep(Kept(standing.step, loss), is_over(self.recipe, standing, self.options.patience))
         return loss
 
-    def _keep(self, kept: Kept) -> None:
+    def _keep(self, kept: Kept, last: bool) -> None:
         self.kept = kept
-        self.saver.keep_weights(kept)
+        self.saver.keep_weights(kept, last)
 
     def _save(self, last: bool = False) -> bool:
         """Makes a checkpoint, unless the run has diverged."""
@@ -151,9 +151,9 @@ class Loop:
         if self._group.any(not healthy)[0]:
             return False
         if self.kept.val_loss is None and (last or self.data.validation is None):
-            self._keep(Kept(self.standing.step))
+            self._keep(Kept(self.standing.step), last)
         if self.standing.step > self._resumed_at:
-            self.saver.checkpoint(self.standing)
+            self.saver.checkpoint(self.standing, last)
         return True
 
     def _show_sample(self) -> None:

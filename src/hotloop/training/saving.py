@@ -46,7 +46,7 @@ def restore(step: Step, checkpoints: Checkpoints) -> None:
 
 
 class Saver:
-    """Copies state to the host, which takes about as long as a step, and leaves the writing to the folder's thread."""
+    """Copies state to the host, which takes about as long as a step, and leaves the writing to the folder's threads."""
 
     def __init__(self, step: Step, folder: RunFolder, fit: Fit, record: Record) -> None:
         """`record` goes into every checkpoint."""
@@ -59,7 +59,12 @@ class Saver:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due_at
 
-    def _copy(self, name: str, shard: Buffer, whole: bool = True) -> dict[str, torch.Tensor]:
+    def _copy(self, name: str, shard: Buffer, last: bool, whole: bool = True) -> dict[str, torch.Tensor]:
+        """After the `last` step nothing changes the state, so it is not worth pinning memory for a first copy."""
+        if last and self._group.size == 1 and name not in self._copies:
+            if self._context.on_gpu:  # the folder's threads read on another stream
+                torch.cuda.synchronize(self._context.device)
+            return shard.named()
         layout = shard.layout
         if not self._group.rank and name not in self._copies:
             layers = range(layout.config.layers if whole else 0)
@@ -69,21 +74,21 @@ class Saver:
         self._group.collect(shard, self._copies.get(name), matrices=whole)
         return {} if self._group.rank else self._copies[name].named()
 
-    def keep_weights(self, kept: Kept) -> None:
+    def keep_weights(self, kept: Kept, last: bool) -> None:
         """Makes the present weights the folder's model."""
         self._group.by_first(self._folder.release_weights)
-        weights = self._copy("weights", self._step.parameters().master)
+        weights = self._copy("weights", self._step.parameters().master, last)
         if not self._group.rank:
-            self._folder.keep(weights, kept)
+            self._folder.keep(weights, kept, now=last)
 
-    def checkpoint(self, standing: Standing) -> None:
+    def checkpoint(self, standing: Standing, last: bool) -> None:
         began, optimizer, in_place = time.monotonic(), self._step.optimizer, self._fit.save_in_place
         self._group.by_first(self._folder.wait)
         self._step.parameters()
         files = {"scalars": {name: x.to("cpu", copy=True) for name, x in _scalars(optimizer).items()}}
         for name, buffer in optimizer.buffers.items():
             has_matrices = not (optimizer.muon and buffer is optimizer.variance)
-            copied = self._copy(name, buffer, has_matrices and not in_place)
+            copied = self._copy(name, buffer, last, has_matrices and not in_place)
             files[name] = (buffer.named() if in_place else {}) | copied
         plans = self._group.from_all([self._context.facts.name, self._context.plan])
         if not self._group.rank:
