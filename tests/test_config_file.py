@@ -47,7 +47,7 @@ def test_saved_file_resumes_and_repeats_the_run_from_anywhere(project, tmp_path,
 
 
 def test_names_are_not_taken_for_paths(project):
-    for name in "bytes", "gpt2":
+    for name in "bytes", "bpe:300", "gpt2":
         Path(name).mkdir()
         saved = tomllib.loads(config_text("text.txt", Options(tokenizer=name, from_="someone/model", val="none")))
         expected = {"tokenizer": name, "from": "someone/model", "val": "none"}

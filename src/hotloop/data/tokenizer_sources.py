@@ -26,6 +26,7 @@ log = logging.getLogger("hotloop")
 
 _CHOICES = "Give --tokenizer the path of a tokenizer.json, or bytes, chars or bpe:N, which need no download."
 _LARGEST_BPE = 1_000_000
+_USUAL = "gpt2"  # a new run's folder may well be called so, and must not hide it
 
 
 def load_tokenizer(spec: str, files: Sequence[Path], fields: Fields = BY_NAME) -> Tokenizer:
@@ -33,25 +34,38 @@ def load_tokenizer(spec: str, files: Sequence[Path], fields: Fields = BY_NAME) -
 
     `chars` and `bpe:N` are learnt from the text and rows of `files`.
     """
-    if spec == "bytes":
-        return Tokenizer(byte_vocabulary())
-    if spec == "chars":
-        return _learn(spec, files, fields, character_vocabulary)
-    if spec.partition(":")[0] == "bpe":
-        return _learn_bpe(spec, files, fields)
+    if make := _maker(spec):
+        return make(spec, files, fields)
     path = Path(spec).expanduser()
-    if path.is_file():
-        return _read(path)
-    if spec and path.is_dir() and (found := read_tokenizer(Repository(path))):
+    if spec and (found := _stored(path)):
         return found
-    # A new run's folder may well be called gpt2, and must not hide the default tokenizer.
-    if spec == "gpt2" or (is_hub_name(spec) and not path.is_dir()):
+    if spec == _USUAL or (is_hub_name(spec) and not path.is_dir()):
         try:
             if found := read_tokenizer(Repository(spec)):
                 return found
         except UserError as error:
             raise UserError(f"{error}\n{_CHOICES}") from error
     raise UserError(f"There is no tokenizer.json at '{spec}'. {_CHOICES}")
+
+
+def is_tokenizer_word(spec: str, base: Path) -> bool:
+    """Whether `load_tokenizer`, working in `base`, would pass over a file or folder that is called `spec`."""
+    return bool(_maker(spec)) or (spec == _USUAL and not _stored(base / spec))
+
+
+def _maker(spec: str) -> Callable[[str, Sequence[Path], Fields], Tokenizer] | None:
+    """For the tokenizers that are made here, not read."""
+    if spec == "bytes":
+        return lambda *_: Tokenizer(byte_vocabulary())
+    if spec == "chars":
+        return partial(_learn, vocabulary=character_vocabulary)
+    return _learn_bpe if spec.partition(":")[0] == "bpe" else None
+
+
+def _stored(path: Path) -> Tokenizer | None:
+    if path.is_file():
+        return _read(path)
+    return read_tokenizer(Repository(path)) if path.is_dir() else None
 
 
 def read_tokenizer(repository: Repository) -> Tokenizer | None:

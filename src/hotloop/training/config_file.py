@@ -11,6 +11,7 @@ from typing import Any
 
 from hotloop.data.reading import read_blocks
 from hotloop.data.sources import Paths, as_list
+from hotloop.data.tokenizer_sources import is_tokenizer_word
 from hotloop.errors import UserError
 from hotloop.training.options import Options
 
@@ -89,6 +90,6 @@ def _anchored_pattern(pattern: str, base: Path) -> str:
 
 
 def _is_local(option: str, value: str, base: Path) -> bool:
-    if option == "tokenizer" and value in ("bytes", "chars", "gpt2"):  # as `load_tokenizer` takes these words
-        return value == "gpt2" and (base / value / "tokenizer.json").exists()
+    if option == "tokenizer" and is_tokenizer_word(value, base):
+        return False
     return value.startswith(".") or (bool(value) and os.path.exists(base / value))  # noqa: PTH110
