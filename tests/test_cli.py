@@ -131,3 +131,13 @@ def test_demo_prints_a_sample(capsys):
     result, notes = capsys.readouterr()
     assert "step 3/3" in notes
     assert len(result.partition("A sample from the model:")[2]) > 100
+
+
+def test_one_of_a_thing_is_not_a_plural(capsys):
+    Path("row.jsonl").write_text('{"prompt": "a", "answer": "b"}')
+    hotloop.train("text.txt", out="run", **QUICK_RUN | {"layers": 1, "heads": 1, "steps": 1})
+    main(["train", "text.txt", "--from", "run", "--out", "other", "--layers", "3"])
+    for data in "text.txt", "row.jsonl":
+        main(["eval", "run", data, "--limit", "1", "--device", "cpu"])
+    said = "".join(capsys.readouterr())
+    assert all(text in said for text in ("1 layer, 1 head,", "1 window of", "1 example,", "1 row kept"))

@@ -73,7 +73,8 @@ def _generate(model: str, prompts: list[str], file: str | None, json: bool, **op
         print(dumps(line) if json else "", flush=True)
         cut_short += whole.finish_reason == "length" and len(whole.tokens) < sampling.max_tokens
     if cut_short:
-        log.warning(f"The model's context was full before --max-tokens, in {cut_short:,} of {len(prompts):,} texts.")
+        which = f", in {cut_short:,} of {len(prompts):,} texts" * (len(prompts) > 1)
+        log.warning(f"The model's context was full before --max-tokens{which}.")
 
 
 def _in_order(pieces: Iterator[tuple[int, Any]]) -> Iterator[Any]:

@@ -10,6 +10,7 @@ from hotloop.errors import DeviceError
 from hotloop.files import cache_folder
 from hotloop.ops.choice import TRITON_RELEASES, largest_head_size, machine_obstacle
 from hotloop.runtime.context import Context
+from hotloop.words import counted
 
 
 def _version(package: str) -> str:
@@ -60,7 +61,7 @@ def report(device: str | None = None) -> str:
             f"{facts.multiprocessors} multiprocessors, {free:.1f} of {total:.1f} GiB free"
         )
     else:
-        lines["Device"] = f"CPU, {torch.get_num_threads()} threads"
+        lines["Device"] = f"CPU, {counted(torch.get_num_threads(), 'thread')}"
     lines["Kernels"] = _kernels(context)
     lines["Cache"] = str(cache_folder())
     return "\n".join(f"{name:<12}{text}" for name, text in lines.items())

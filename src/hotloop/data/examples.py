@@ -15,6 +15,7 @@ from hotloop.data.example_files import Conversations
 from hotloop.data.packing import Indices, Windows, pack, permutation
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
+from hotloop.words import counted
 
 _SHOWN_CHARACTERS = 400  # of each part of a preview
 _UNPRINTED = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
@@ -35,7 +36,8 @@ class Counts(NamedTuple):
     def __str__(self) -> str:
         reasons = {"with a prompt longer than the context": self.too_long, "with an empty prompt or answer": self.blank}
         why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items() if count)
-        return f"{self.kept:,} rows kept, {self.cut:,} of them cut; {self.skipped:,} skipped{why and f' ({why})'}"
+        skipped = f"{self.skipped:,} skipped{why and f' ({why})'}"
+        return f"{counted(self.kept, 'row')} kept, {self.cut:,} of them cut; {skipped}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from hotloop.data.reading import BLOCK_CHARACTERS, read_blocks
 from hotloop.data.sources import is_row_file
 from hotloop.data.token_files import Tokens, count, id_type, map_tokens
 from hotloop.data.tokenizer import Tokenizer
+from hotloop.words import counted
 
 log = logging.getLogger("hotloop")
 
@@ -66,4 +67,4 @@ def _pieces(files: Sequence[Path], tokenizer: Tokenizer, fields: Fields) -> Iter
             else:
                 yield from long(blocks(text))
         if empty:
-            log.warning(f"Skipped {empty:,} rows of {file} that have no text.")
+            log.warning(f"Skipped {counted(empty, 'row')} of {file} without text.")

@@ -20,6 +20,7 @@ from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 from hotloop.inference.options import Evaluation
 from hotloop.inference.scoring import Passage, Scores
+from hotloop.words import counted
 
 Score = Callable[[Iterable[Passage], int], Iterator[Scores]]
 Shown = Callable[..., Iterable[Scores]]  # the same, with a progress bar: (passages, their number, top)
@@ -85,7 +86,12 @@ def _answers(score: Shown, tokenizer: Tokenizer, examples: Examples, options: Ev
                 yield Passage(ids[:stop], stop - start)
 
     total = _total_loss(score(answers(), rows))
-    return total, tokens, size, f"the answers of {rows:,} examples, each with its end-of-text; {examples.counts}"
+    return (
+        total,
+        tokens,
+        size,
+        f"the answers of {counted(rows, 'example')}, each with its end-of-text; {examples.counts}",
+    )
 
 
 def _windows(score: Shown, tokenizer: Tokenizer, context: int, corpus: Corpus, options: Evaluation) -> Measured:
@@ -101,7 +107,7 @@ def _windows(score: Shown, tokenizer: Tokenizer, context: int, corpus: Corpus, o
 
     total = _total_loss(score(map(window, starts), len(starts)))
     size = sum(tokenizer.count_bytes(corpus.read(at, min(at + (1 << 22), end))) for at in range(1, end, 1 << 22))
-    protocol = f"{len(starts):,} windows of up to {context:,} tokens, stride {stride:,}; "
+    protocol = f"{counted(len(starts), 'window')} of up to {context:,} tokens, stride {stride:,}; "
     return total, end - 1, size, protocol + "every token but the first is scored once"
 
 

@@ -6,6 +6,7 @@ from hotloop.model.config import ModelConfig
 from hotloop.model.layout import count_parameters
 from hotloop.training.memory import Budget, Fit
 from hotloop.training.recipe import Data, Recipe
+from hotloop.words import counted
 
 _PRECISIONS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -30,10 +31,6 @@ def describe(budget: Budget, fit: Fit, data: Data | None) -> dict[str, str]:
 def describe_weights(step: int, val_loss: float | None) -> str:
     best = "" if val_loss is None else f", which have the best validation loss, {val_loss:.4f}"
     return f"the weights of step {step:,}{best}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def as_text(lines: dict[str, str]) -> str:

@@ -18,6 +18,7 @@ from hotloop.data.tokenizer_sources import load_tokenizer
 from hotloop.errors import UserError
 from hotloop.model.config import ModelConfig
 from hotloop.training.options import SIZES, Options, Tuning
+from hotloop.words import counted
 
 log = logging.getLogger("hotloop")
 
@@ -90,7 +91,8 @@ def _stored_model(files: list[Path], val_files: list[Path], options: Options) ->
     for name, value in (own | dict(zip(("layers", "heads", "width"), shape, strict=True))).items():
         if getattr(options, name) not in (None, value):
             raise UserError(
-                f"{source.name} has {model.layers} layers, {model.heads} heads, width {model.width} and "
+                f"{source.name} has {counted(model.layers, 'layer')}, {counted(model.heads, 'head')}, "
+                f"width {model.width} and "
                 f"{'' if model.bias else 'no '}biases. Leave out --{'no-' * (value is True)}{name}, or --from."
             )
     tokenizer = _asked_tokenizer(files, val_files, options)

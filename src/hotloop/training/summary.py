@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from hotloop.data.examples import Examples
 from hotloop.training.config_file import CONFIG
-from hotloop.training.describing import counted, describe_weights
+from hotloop.training.describing import describe_weights
 from hotloop.training.recipe import Data, Recipe, opening
+from hotloop.words import counted
 
 
 @dataclass(frozen=True)
