@@ -147,6 +147,8 @@ BAD = {
     "open.csv": (b'prompt,answer\na,"b\nc,d\n', "line 2: .*unexpected end"),
     "twice.csv": (b"text,Text\na,b\n", "two columns called 'text'"),
     "other.csv": (b"body,kind\nhello,text\nbye,text\n", "line 2: .*the fields are 'body', 'kind'"),
+    "commas.csv": (b'Title\nen,fr\n"Well, yes",Oui; bien\n', "line 3: .*the fields are 'en', 'fr'"),
+    "column.csv": (b'body\n"Well, yes"\n', "line 2: .*the fields are 'body'"),
     "none.csv": (b"prompt,answer\n", "has no rows"),
     "text.parquet": (GOOD, "cannot be read"),
 }

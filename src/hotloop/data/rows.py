@@ -217,7 +217,9 @@ def _header(file: Path, names: Collection[str]) -> tuple[int, str]:
         if known > 1 or (known and max(widths) < max(len(cells), 2)):
             return at, line
         widths.append(len(cells))
-    at = max(range(len(top[:5])), key=widths[1:].__getitem__, default=0)  # for the message that lists the fields
+    # For the message that lists the fields: the first line of several cells. Rows may well have more commas than it.
+    several = [min(len(re.findall(f'(?:"[^"]*"?|[^"{_DELIMITERS}])+', line.strip())), 2) for line in top[:5]]
+    at = max(range(len(several)), key=several.__getitem__, default=0)
     return at, "".join(top[at : at + 1])
 
 
