@@ -298,12 +298,14 @@ def test_checkpoints_come_by_the_clock_by_default(train, out, before_step, monke
     assert checkpoints(train(steps=5).out) == [4, 5]
 
 
-def test_patience_stops_a_run_for_good_unless_it_is_raised(train, tmp_path):
+def test_patience_stops_a_run_for_good_unless_it_is_raised(train, tmp_path, caplog):
     val = tmp_path / "cyrillic.txt"  # learning English does it harm
     val.write_text("".join(map(chr, range(0x400, 0x450))), encoding="utf-8")
     run = train(val=val, val_every=2, patience=2, lr=0.01)
     assert run.steps == run.saved_step + 4 < 20 and "stopped early" in str(run)
-    assert train(val=val, val_every=2, patience=2, lr=0.01) == run
+    with caplog.at_level("INFO", "hotloop"):
+        assert train(val=val, val_every=2, patience=2, lr=0.01) == run
+    assert "To extend it, raise --patience." in caplog.text
     assert train(val=val, val_every=2, patience=3, lr=0.01).steps == run.steps + 2
 
 

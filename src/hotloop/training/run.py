@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -109,7 +110,9 @@ class _Job:
         """None if a signal stopped it."""
         recipe, data, options, folder, standing = self.recipe, self.data, self.options, self.folder, self.standing
         if is_over(recipe, standing, options.patience) and self.kept.step:
-            log.info(f"The run in {folder.path} is complete. To extend it, raise --steps or --epochs.")
+            spent = standing.since_best >= (options.patience or math.inf)
+            limits = ["--steps or --epochs"] * (standing.step >= recipe.steps) + ["--patience"] * spent
+            log.info(f"The run in {folder.path} is complete. To extend it, raise {', and '.join(limits)}.")
             return self._summary(self.kept)
         step, fit, facts = self._prepare()
         with Trackers(options, folder.path, self.group) as trackers:
