@@ -109,3 +109,13 @@ def test_byte_order_mark_and_crlf_give_the_clean_text():
 def test_a_bad_byte_far_into_a_file_is_reported_with_its_line():
     with pytest.raises(UserError, match="line 50001"):
         list(read_blocks(write("a.txt", b"line\n" * 50_000 + b"\xff")))
+
+
+@pytest.mark.parametrize("pattern", [".", "*", "**/*.md"])
+def test_run_that_is_saved_among_the_data_is_not_data(pattern):
+    for name in ["a.md", "runs/x/hotloop.json", "runs/x/README.md", "runs/x/checkpoints/step-1/state.json"]:
+        write(name)
+    assert find_files([pattern]) == [Path("a.md")]
+    assert find_files(["runs/x/*.md"]) == [Path("runs/x/README.md")]
+    with pytest.raises(UserError, match="runs/x holds no data"):
+        find_files(["runs/x"])

@@ -16,6 +16,7 @@ log = logging.getLogger("hotloop")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 PREPARED = "hotloop-data.json"  # marks a folder that `hotloop prepare` wrote
+RUN_RECORD = "hotloop.json"  # marks a run folder
 CHARACTER_TABLE = "meta.pkl"  # nanoGPT's
 _ROW_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TOKEN_FORMATS = (".bin", ".npy", ".examples")
@@ -102,7 +103,7 @@ def _usable_files(pattern: str | Path) -> list[Path]:
 
     usable, skipped = [], []
     visited: set[Path] = set()
-    for file in dict.fromkeys(file for match in matches for file in _walk(match, visited)):
+    for file in _outside_runs([file for match in matches for file in _walk(match, visited)], path):
         if file.name == CHARACTER_TABLE:  # it is read with the token files beside it
             continue
         flaw = _flaw(file)
@@ -136,6 +137,15 @@ def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
             for child in sorted(path.iterdir()):
                 if not child.name.startswith(".") and (is_token_file(child) or not prepared):
                     yield from _walk(child, visited)
+
+
+def _outside_runs(files: list[Path], pattern: Path) -> list[Path]:
+    """Each once. A run may be saved among its data, and must not become part of it. A pattern may lead into one."""
+    folders = {parent for folder in {file.parent for file in files} for parent in (folder, *folder.parents)}
+    runs = {folder for folder in folders.difference(pattern.parents) if os.path.lexists(folder / RUN_RECORD)}
+    for run in sorted(runs):
+        log.info(f"Left out, being a run folder: {run}")
+    return [file for file in dict.fromkeys(files) if not runs or runs.isdisjoint(file.parents)]
 
 
 def _flaw(path: Path) -> str | None:
