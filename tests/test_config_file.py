@@ -46,6 +46,18 @@ def test_saved_file_resumes_and_repeats_the_run_from_anywhere(project, tmp_path,
     assert tomllib.loads(Path("moved/train.toml").read_text())["steps"] == 5
 
 
+def test_paths_that_can_be_read_only_once_are_saved(project):
+    hotloop.train(Path().glob("*.txt"), val=Path().glob("*.txt"), out="run", **QUICK_RUN, steps=1)
+    saved = tomllib.loads(Path("run/train.toml").read_text())
+    assert saved["data"] == saved["val"] == [str(project / "text.txt")]
+
+
+@pytest.mark.parametrize("given", [{"data": [{"text": "a"}]}, {"data": "text.txt", "val": 0.1}], ids=str)
+def test_data_that_is_no_path_is_refused(given):
+    with pytest.raises(hotloop.UserError, match="must be a path or a list of paths"):
+        hotloop.train(out="run", **QUICK_RUN | given)
+
+
 def test_names_are_not_taken_for_paths(project):
     for name in "bytes", "bpe:300", "gpt2":
         Path(name).mkdir()

@@ -5,7 +5,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from hotloop.data.reading import is_compressed, read_blocks, reading, unpacked
@@ -13,7 +13,7 @@ from hotloop.errors import UserError
 
 log = logging.getLogger("hotloop")
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 PREPARED = "hotloop-data.json"  # marks a folder that `hotloop prepare` wrote
 RUN_RECORD = "hotloop.json"  # marks a run folder
@@ -31,7 +31,11 @@ _TRAINING, _VALIDATION, TEST = (
 
 
 def as_list(paths: Paths) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    for path in listed:
+        if not isinstance(path, str | os.PathLike):
+            raise UserError(f"Data must be a path or a list of paths, not {type(path).__name__}.")
+    return [os.fspath(path) for path in listed]
 
 
 def file_format(path: Path) -> str:
@@ -68,7 +72,8 @@ def find_splits(data: Paths, val: Paths | None) -> tuple[list[Path], list[Path]]
     """
     files, named = split_validation(find_files(as_list(data)))
     files, tests = split_validation(files, TEST)
-    chosen = named if val is None else [] if as_list(val) == ["none"] else find_files(as_list(val))
+    asked = None if val is None else as_list(val)
+    chosen = named if asked is None else [] if asked == ["none"] else find_files(asked)
     held = {file.resolve() for file in chosen}
     if unused := [file for file in named + tests if file.resolve() not in held]:
         log.info(f"Left out, being named as validation or test data: {unused[0]} ({len(unused):,} in all).")

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from hotloop.data.sources import Paths
+from hotloop.data.sources import Paths, as_list
 from hotloop.errors import UserError
 from hotloop.notes import in_notebook, notes_shown_in_notebook
 from hotloop.ops.choice import choose_ops, choose_precision
@@ -55,7 +55,9 @@ def train(
     keywords = with_config(config, places | options)
     if missing := [name for key, name in {"data": "DATA", "out": "--out"}.items() if key not in keywords]:
         raise UserError(f"Give {' and '.join(missing)}, as in `hotloop train notes.txt --out run`, or in a --config.")
-    paths, path = keywords.pop("data"), Path(keywords.pop("out")).expanduser()
+    paths, path = as_list(keywords.pop("data")), Path(keywords.pop("out")).expanduser()
+    if isinstance(keywords.get("val"), Iterator):  # as from Path.glob, which can be read only once
+        keywords["val"] = as_list(keywords["val"])
     chosen = Options.of(keywords)
     if in_notebook():
         gc.collect()  # or what an earlier call left would count as memory in use
