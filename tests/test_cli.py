@@ -36,6 +36,11 @@ def test_command_does_what_the_function_does(capsys):
     assert trace(Path("run")) == trace(Path("same"))
 
 
+def test_data_may_stand_on_both_sides_of_an_option(capsys):
+    assert main(["prepare", "one.txt", "--out", "tokens", "--tokenizer", "bytes", "text.txt"]) == 0
+    assert f"Prepared {Path('text.txt').stat().st_size + 2:,} train tokens" in capsys.readouterr().out
+
+
 MISTAKES = {
     "missing.txt": "No file matches 'missing.txt'",
     "empty.txt": "empty.txt is empty",
@@ -55,7 +60,9 @@ MISTAKES = {
     "text.txt --dropout 1": "--dropout must be below 1",
     "text.txt --lr nan": "--lr must be a finite number",
     "text.txt --size huge": "124m",
-    "text.txt --step 3": "--step 3. See `hotloop train --help`",
+    "text.txt --step 3": "--step. Did you mean --steps? See `hotloop train --help`",
+    "text.txt --batch-size=8": "Did you mean --batch-tokens?",
+    "text.txt --resume": "no option --resume. See",
     "text.txt --device tpu": "Unknown device",
     "text.txt --device cuda:99": "hotloop doctor",
     "text.txt --backend kernels": "NVIDIA GPU",

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import difflib
 import gc
 import io
 import os
@@ -28,16 +29,22 @@ _DECIDE_THE_PROBLEMS = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
+        raise UserError(f"{message}{'.' * (not message.endswith('?'))} See `{self.prog} --help`.")
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         """Refuses what it does not know, so that the message points to the help of the command, not the program."""
         known, unknown = super().parse_known_args(*arguments, **options)
-        if unknown and "prompts" in known:  # argparse takes them only before any option
-            rest = argparse.ArgumentParser(add_help=False)
-            rest.add_argument("prompts", nargs="*")
-            later, unknown = rest.parse_known_args(unknown)
-            known.prompts = [*known.prompts, *later.prompts]
+        for action in self._actions:
+            if unknown and not action.option_strings and action.nargs in ("*", "+"):  # argparse takes only one stretch
+                rest = argparse.ArgumentParser(add_help=False)
+                rest.add_argument("words", nargs="*")
+                later, unknown = rest.parse_known_args(unknown)
+                setattr(known, action.dest, [*getattr(known, action.dest, []), *later.words])
+        if unknown and unknown[0].startswith("--"):
+            name = unknown[0].partition("=")[0]
+            names = [each[2:] for action in self._actions for each in action.option_strings]
+            similar = difflib.get_close_matches(name[2:], names, n=1)
+            self.error(f"There is no option {name}" + (f". Did you mean --{similar[0]}?" if similar else ""))
         if unknown:
             self.error(f"unrecognized arguments: {' '.join(unknown)}")
         return known, unknown
