@@ -66,6 +66,11 @@ def test_names_are_not_taken_for_paths(project):
         assert saved == {"out": ".", "data": [str(project / "text.txt")], **expected}
 
 
+def test_choices_are_read_in_any_case_as_flags_are():
+    Path("my.toml").write_text('size = "124M"\noptimizer = "AdamW"')
+    assert Options.of(with_config("my.toml", {})) == Options(size="124m", optimizer="adamw")
+
+
 def test_keyword_of_none_gives_the_choice_back():
     Path("my.toml").write_text("lr = 0.1\nseed = 3")
     assert with_config("my.toml", {"lr": None}) == {"lr": None, "seed": 3}

@@ -35,7 +35,8 @@ class Checked:
                 similar = difflib.get_close_matches(name, known, n=1)
                 hint = f"Did you mean '{similar[0]}'?" if similar else f"The options are {', '.join(known)}."
                 raise UserError(f"There is no option '{name}'. {hint}")
-        return cls(**keywords)
+        choices = {each.name for each in fields(cls) if "choices" in each.metadata}  # in any case, as flags are
+        return cls(**{name: x.lower() if name in choices and isinstance(x, str) else x for name, x in keywords.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
