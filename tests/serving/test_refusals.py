@@ -100,6 +100,7 @@ def test_large_body_is_refused_whether_announced_or_not(ask):
 
 def test_unknown_path_and_method(ask):
     assert ask(b"{}", "/v1/embeddings")[0] == 404
+    assert "POST /v1/chat/completions" in str(ask(b"{}", "/chat/completions"))
     assert ask(None, method="GET")[0] == 405
 
 

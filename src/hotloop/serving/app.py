@@ -146,7 +146,10 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=400)  # nobody reads it
     if isinstance(error, HTTPException):
-        refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        routes = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health"
+        refusal = ApiError(
+            error.status_code, f"{error.detail}: {request.method} {request.url.path}. There are {routes}."
+        )
         return JSONResponse(refusal.body, refusal.status, error.headers)
     known = error if isinstance(error, ApiError) else failure()
     return JSONResponse(known.body, known.status, known.headers)
