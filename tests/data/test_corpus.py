@@ -148,3 +148,9 @@ def test_of_many_texts_an_unknown_character_is_refused_in_its_turn(write):
     assert [next(encoded), next(encoded)] == [[0, 1], [1, 0]]
     with pytest.raises(UserError, match="no token for 'c'"):
         next(encoded)
+
+
+def test_unknown_character_where_a_long_file_is_cut_names_the_file(write):
+    tokenizer = load_tokenizer("chars", [write("known.txt", b"a b")])
+    with pytest.raises(UserError, match=r"long\.txt: The tokenizer has no token for '2'"):
+        load_corpus([write("long.txt", b"a 2 " * 400_000)], tokenizer)

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,24 +39,29 @@ def encode_all(
 
     def oldest() -> tuple[list[Note], list[list[int]]]:
         notes, size, future = running.popleft()
-        try:
-            encoded = future.result()
-        except UnknownCharacterError as error:
-            for file in files:
-                if any(error.character in text for text in read_texts([file], fields)):
-                    raise UserError(f"{file}: {error}") from error
-            raise
+        encoded = future.result()
         bar.update(min(size, total - bar.n) if total else size)
         return notes, encoded
 
     # The tokenizer releases the GIL. While it works on one batch, Python reads the next and unpacks the last.
-    with bar, ThreadPoolExecutor(2) as threads:
+    with _naming_the_file(files, fields), bar, ThreadPoolExecutor(2) as threads:
         for notes, texts, size in _batches(items):
             running.append((notes, size, threads.submit(tokenizer.encode_batch, texts)))
             if len(running) > 2:
                 yield oldest()
         while running:
             yield oldest()
+
+
+@contextmanager
+def _naming_the_file(files: Sequence[Path], fields: Fields) -> Iterator[None]:
+    try:
+        yield
+    except UnknownCharacterError as error:
+        for file in files:
+            if any(error.character in text for text in read_texts([file], fields)):
+                raise UserError(f"{file}: {error}") from error
+        raise
 
 
 def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
