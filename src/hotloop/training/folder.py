@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hotloop.checkpoint.huggingface import WEIGHTS, write_description, write_weights
+from hotloop.data.sources import RUN_RECORD
 from hotloop.data.tokenizer import Tokenizer
 from hotloop.errors import UserError
 from hotloop.files import sync, write_text
@@ -31,7 +32,7 @@ log = logging.getLogger("hotloop")
 
 SECONDS_BETWEEN_WRITES = 60  # writing the weights takes far longer than a step
 SECONDS_BETWEEN_CHARTS = 10
-_RECORD, _METRICS, _LOCK = "hotloop.json", "metrics.jsonl", ".lock"
+_METRICS, _LOCK = "metrics.jsonl", ".lock"
 _LEFT_BY_A_KILL = ".*.partial", ".tmp??????"  # the second is safetensors' own
 
 
@@ -67,6 +68,7 @@ class RunFolder:
         self._card: Card | None = None
         self._writer, self._checkpointer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._writing: list[Future[None]] = []
+        self._saving: Future[None] | None = None
         self._written_at = self._drawn_at = time.monotonic()
         self._unwritten: Callable[[], None] | None = None
         self._undrawn: Chart | None = None
@@ -83,7 +85,7 @@ class RunFolder:
     def inspect(self) -> Record | None:
         """The record of the run that is there, whose folder is then held. Refuses one that holds anything else."""
         nearest = next(place for place in (self.path, *self.path.parents) if os.path.lexists(place))
-        used = self.path.is_dir() and bool((self.path / _RECORD).exists() or self.checkpoints.present())
+        used = self.path.is_dir() and bool((self.path / RUN_RECORD).exists() or self.checkpoints.present())
         if nearest == self.path and not used:
             self._check_empty()
         try:
@@ -98,11 +100,11 @@ class RunFolder:
 
     def _read_record(self) -> Record:
         with suppress(OSError, ValueError, TypeError, KeyError):
-            record = check_format(json.loads((self.path / _RECORD).read_bytes()), self.path)
+            record = check_format(json.loads((self.path / RUN_RECORD).read_bytes()), self.path)
             if {"options", "contents"} <= set(record["identity"]) and "checkpointed" in record:
                 return record
         if self.checkpoints.latest is None:
-            raise UserError(f"{self.path / _RECORD} is missing or damaged. Restore it, or choose another --out.")
+            raise UserError(f"{self.path / RUN_RECORD} is missing or damaged. Restore it, or choose another --out.")
         return {"identity": self.checkpoints.latest["identity"], "checkpointed": True}
 
     def _read_kept(self) -> Kept:
@@ -122,9 +124,7 @@ class RunFolder:
     def _check_empty(self) -> None:
         ours = (_LOCK, *_LEFT_BY_A_KILL)
         if not self.path.is_dir() or not all(any(map(file.match, ours)) for file in self.path.iterdir()):
-            raise UserError(
-                f"{self.path} is not an empty folder, and would be overwritten. Choose another --out, or remove it."
-            )
+            raise UserError(f"{self.path} is not an empty folder, and would be overwritten. Choose another --out.")
 
     def _hold(self) -> None:
         try:
@@ -165,7 +165,7 @@ class RunFolder:
 
     def _note(self, changes: Record) -> None:
         self._record = {"format": FORMAT_VERSION} | self._record | changes
-        write_text(self.path / _RECORD, json.dumps(self._record, indent=2) + "\n")
+        write_text(self.path / RUN_RECORD, json.dumps(self._record, indent=2) + "\n")
 
     def wait(self, block: bool = True) -> None:
         """Raises what writing met."""
@@ -210,6 +210,11 @@ class RunFolder:
             self._writing.append(self._writer.submit(write_text, self.path / CHART, self._undrawn.svg()))
             self._undrawn, self._drawn_at = None, time.monotonic()
 
+    def release_state(self) -> None:
+        """Call it before changing the tensors that `save` was given."""
+        if self._saving:
+            self._saving.result()
+
     def save(self, step: int, record: Record, files: Files) -> None:
         """A checkpoint. Resuming will not make the weights and metrics before it again, so those come first."""
         self._write_weights()
@@ -226,5 +231,6 @@ class RunFolder:
             self._note({"checkpointed": True})
 
         written = self._checkpointer.submit(self.checkpoints.write, step, record, files, finish_earlier)
-        self._writing.append(self._writer.submit(note))
+        self._saving = self._writer.submit(note)
+        self._writing.append(self._saving)
         self._draw()

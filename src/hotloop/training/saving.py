@@ -83,7 +83,7 @@ class Saver:
 
     def checkpoint(self, standing: Standing, last: bool) -> None:
         began, optimizer, in_place = time.monotonic(), self._step.optimizer, self._fit.save_in_place
-        self._group.by_first(self._folder.wait)
+        self._group.by_first(self._folder.release_state)
         self._step.parameters()
         files = {"scalars": {name: x.to("cpu", copy=True) for name, x in _scalars(optimizer).items()}}
         for name, buffer in optimizer.buffers.items():
