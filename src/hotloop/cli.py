@@ -50,8 +50,10 @@ class _Parser(argparse.ArgumentParser):
         return known, unknown
 
 
-def _add_options(parser: argparse.ArgumentParser, *sets: type[Checked], only: Sequence[str] = ()) -> None:
-    options = [option for each in sets for option in fields(each) if not only or option.name in only]
+def _add_options(
+    parser: argparse.ArgumentParser, *sets: type[Checked], only: Sequence[str] = (), without: Sequence[str] = ()
+) -> None:
+    options = [x for each in sets for x in fields(each) if x.name not in without and (not only or x.name in only)]
     groups = {name: parser.add_argument_group(name) for name in dict.fromkeys(x.metadata["group"] for x in options)}
     for option in options:
         rules = option.metadata
@@ -112,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = _with_model(commands, "eval", "measure perplexity, LAMBADA or HellaSwag", "DATA... ")
     evaluate.add_argument("data", nargs="+", metavar="DATA", help=_DATA)
     evaluate.add_argument("--json", action="store_true", help="print a JSON object")
-    _add_options(evaluate, Evaluation, Loading)
+    _add_options(evaluate, Evaluation, Loading, without=("slots",))
 
     serve = _with_model(commands, "serve", "answer OpenAI's completion API over HTTP", "")
     _add_options(serve, Serving, Loading)

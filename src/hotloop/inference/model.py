@@ -73,7 +73,7 @@ class Model:
             with self._lock, self._context, torch.inference_mode(False), torch.no_grad():  # the tuner needs autograd
                 yield
         except torch.OutOfMemoryError as error:
-            raise UserError("The GPU ran out of memory. Lower --slots, or use a smaller model.") from error
+            raise UserError("The GPU ran out of memory. Use a smaller model, or to generate, fewer --slots.") from error
 
     @cached_property
     def _engine(self) -> Engine:
