@@ -116,6 +116,11 @@ def test_ctrl_c_or_termination_saves_and_ends_with_status_130(stop):
     assert Path("run/model.safetensors").exists()
 
 
+def test_version_needs_no_command():
+    ended = python("-m", "hotloop", "--version")
+    assert (ended.returncode, ended.stdout) == (0, f"hotloop {hotloop.__version__}\n")
+
+
 def test_doctor_names_the_device_the_libraries_and_what_will_run(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
     report = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())

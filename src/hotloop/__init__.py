@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hotloop.training.run import train
     from hotloop.training.summary import Run
 
+__version__ = "0.1.0"
 __all__ = [
     "Context",
     "DeviceError",

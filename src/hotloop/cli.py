@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, NoReturn
 
+from hotloop import __version__
 from hotloop.commands import RUN
 from hotloop.data.options import Preparing
 from hotloop.errors import DeviceError, UserError
@@ -83,6 +84,7 @@ def _with_model(commands: Any, name: str, text: str, usage: str) -> argparse.Arg
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="hotloop", description="Train GPT-2 on GPU kernels written in Python.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser(
         "train",
