@@ -58,6 +58,14 @@ def test_data_that_is_no_path_is_refused(given):
         hotloop.train(out="run", **QUICK_RUN | given)
 
 
+@pytest.mark.parametrize("rest", [[], ["--out", "run"]], ids=len)
+def test_file_of_options_is_not_taken_for_data(rest, project, capsys):
+    (project / "books.toml").write_text('data = "text.txt"\n' * 99)
+    assert main(["train", "books.toml", *rest]) == 2
+    assert "Give it with --config" in capsys.readouterr().err
+    assert not (project / "run").exists()
+
+
 def test_names_are_not_taken_for_paths(project):
     for name in "bytes", "bpe:300", "gpt2":
         Path(name).mkdir()

@@ -53,9 +53,13 @@ def train(
     """
     places = {name: value for name, value in {"data": data, "out": out}.items() if value is not None}
     keywords = with_config(config, places | options)
-    if missing := [name for key, name in {"data": "DATA", "out": "--out"}.items() if key not in keywords]:
+    missing = [name for key, name in {"data": "DATA", "out": "--out"}.items() if key not in keywords]
+    paths = as_list(keywords.pop("data", []))
+    if len(paths) == 1 and paths[0].lower().endswith(".toml") and "*" not in paths[0]:
+        raise UserError(f"{paths[0]} looks like options. Give it with --config, or to train on it, name it .txt.")
+    if missing:
         raise UserError(f"Give {' and '.join(missing)}, as in `hotloop train notes.txt --out run`, or in a --config.")
-    paths, path = as_list(keywords.pop("data")), Path(keywords.pop("out")).expanduser()
+    path = Path(keywords.pop("out")).expanduser()
     if isinstance(keywords.get("val"), Iterator):  # as from Path.glob, which can be read only once
         keywords["val"] = as_list(keywords["val"])
     chosen = Options.of(keywords)
