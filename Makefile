@@ -1,5 +1,5 @@
 # `make run` and `make test` set up all that they need in .venv.
-# To choose the releases: make run PYTHON=python3.12 TORCH=torch==2.11.0
+# They take the newest releases. For the oldest: make test PYTHON=python3.12 TORCH=torch==2.11.0 VENV=.venv-oldest
 PYTHON ?= python3
 TORCH ?= torch
 
@@ -12,19 +12,12 @@ CHOICE := $(firstword $(shell echo '$(TORCH)' | cksum))
 FOR_RUN := $(VENV)/installed-run-$(CHOICE)
 FOR_TEST := $(VENV)/installed-test-$(CHOICE)
 
-# The kernels must compile under the oldest and the newest supported Triton, which exists for Linux only.
-ifeq ($(shell uname -s),Linux)
-OLDEST_TRITON := $(VENV)/triton-3.6.0
-NEWEST_TRITON := $(VENV)/triton-3.9.0
-test: export HOTLOOP_TEST_TRITONS := $(CURDIR)/$(OLDEST_TRITON):$(CURDIR)/$(NEWEST_TRITON)
-endif
-
 .PHONY: run test
 
 run: $(FOR_RUN)
 	$(BIN)/hotloop demo
 
-test: $(FOR_TEST) $(OLDEST_TRITON) $(NEWEST_TRITON)
+test: $(FOR_TEST)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,8 +25,8 @@ test: $(FOR_TEST) $(OLDEST_TRITON) $(NEWEST_TRITON)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo 'hotloop needs Python 3.11 or later. Name one, as in: make run PYTHON=python3.12' >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12))' || \
+		{ echo 'hotloop needs Python 3.12 or later. Name one, as in: make run PYTHON=python3.15' >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(FOR_RUN): pyproject.toml | $(BIN)/pip
@@ -44,8 +37,3 @@ $(FOR_RUN): pyproject.toml | $(BIN)/pip
 $(FOR_TEST): $(FOR_RUN)
 	$(INSTALL) '$(TORCH)' --editable '.[dev]'
 	touch $@
-
-$(VENV)/triton-%: | $(BIN)/pip
-	rm -rf $@.partial
-	$(INSTALL) --no-deps --no-compile --target $@.partial triton==$*
-	mv $@.partial $@

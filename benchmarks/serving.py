@@ -23,12 +23,11 @@ from functools import partial
 from http.client import HTTPConnection, HTTPResponse
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import hotloop
 from hotloop.serving.options import KEY_VARIABLE
 
-T = TypeVar("T")
 Json = dict[str, Any]
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -105,7 +104,7 @@ def events(response: HTTPResponse) -> list[bytes]:
     return [event.removeprefix(b"data: ") for event in response.read().split(b"\n\n")[:-1]]
 
 
-def from_clients(server: Server, clients: int, tasks: Sequence[Callable[[HTTPConnection], T]]) -> list[T]:
+def from_clients[T](server: Server, clients: int, tasks: Sequence[Callable[[HTTPConnection], T]]) -> list[T]:
     """Each client keeps its connection, and takes the next task when it has finished one."""
     pending = iter(tasks)
 

@@ -1,21 +1,16 @@
-"""Every kernel and candidate compiles, for each GPU and Triton release, without a GPU."""
+"""Every kernel and candidate compiles, for each GPU, without a GPU."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
 from kernel_checks import cases
-
-# Folders that each hold a Triton. By default, the installed one.
-RELEASES = os.environ.get("HOTLOOP_TEST_TRITONS", "").split(os.pathsep)
-
 
 # The slowest is in three parts, which parallel workers can share: the cases, and the candidates in each precision.
 # The last two have one architecture, so the second finds most of its kernels in Triton's cache.
@@ -28,16 +23,15 @@ PARTS = {
 }
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: Path(folder).name or "installed")
 @pytest.mark.parametrize("part", PARTS)
-def test_kernels_compile_and_fit(release, part):
+def test_kernels_compile_and_fit(part):
     gpus, only = PARTS[part]
     for gpu in gpus:
-        assert_compile_and_fit(release, gpu, only)
+        assert_compile_and_fit(gpu, only)
 
 
-def assert_compile_and_fit(release, gpu, only):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [release, *sys.path]))}
+def assert_compile_and_fit(gpu, only):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     # These save time. What is checked here is settled before the assembler runs.
     environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment.pop("TRITON_INTERPRET", None)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -22,10 +21,8 @@ log = logging.getLogger("hotloop")
 BATCH_CHARACTERS = 1 << 20
 BATCH_TEXTS = 1 << 11
 
-Note = TypeVar("Note")
 
-
-def encode_all(
+def encode_all[Note](
     items: Iterable[tuple[Note, Sequence[str]]], tokenizer: Tokenizer, files: Sequence[Path], fields: Fields
 ) -> Iterator[tuple[list[Note], list[list[int]]]]:
     """For a batch of `items` at a time, in order: their notes, and the ids of all their texts in one list.
@@ -73,7 +70,7 @@ def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int
             yield from map(tokenizer.encode, batch)
 
 
-def _batches(items: Iterable[tuple[Note, Sequence[str]]]) -> Iterator[tuple[list[Note], list[str], int]]:
+def _batches[Note](items: Iterable[tuple[Note, Sequence[str]]]) -> Iterator[tuple[list[Note], list[str], int]]:
     notes: list[Note] = []
     texts: list[str] = []
     size = 0

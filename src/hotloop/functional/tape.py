@@ -8,7 +8,7 @@ to no addresses.
 from collections.abc import Callable, Hashable
 from functools import wraps
 from operator import itemgetter
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from hotloop.runtime.context import Context
 
 _MOST_TAPES = 1024  # of one function
 
-Method = TypeVar("Method", bound=Callable[..., Tensor | None])
 Filler = Callable[[list[Tensor]], Any]  # makes an argument of a kernel from a call's tensors
 
 
@@ -88,7 +87,7 @@ def _descriptor_filler(kind: type, fields: dict[str, Any], base: Any) -> Filler:
     return fill
 
 
-def taped(method: Method) -> Method:
+def taped[Method: Callable[..., Tensor | None]](method: Method) -> Method:
     """For a method of a class that is made from a `context`. Its arguments are tensors or hashable, and positional.
 
     It writes to its arguments, or returns one of `context.empty`: either by kernels alone, or by PyTorch alone.

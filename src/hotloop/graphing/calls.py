@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum
 from functools import update_wrapper
 from types import NoneType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +22,10 @@ MOST_GRAPHS = 64
 _MOST_REMEMBERED = 4096  # kinds of call that have come only once
 _PLAIN = (NoneType, bool, int, float, str, bytes, Enum, torch.dtype, torch.device)
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def graphed(fn: Callable[Arguments, Result], context: Context | None = None) -> Callable[Arguments, Result]:
+def graphed[**Arguments, Result](
+    fn: Callable[Arguments, Result], context: Context | None = None
+) -> Callable[Arguments, Result]:
     """`fn`, run as one CUDA graph. Every call does the work of `fn` on the GPU exactly once.
 
     The first call with given shapes is an ordinary one, and serves as the warm-up. The second is captured, and from
@@ -41,7 +40,7 @@ def graphed(fn: Callable[Arguments, Result], context: Context | None = None) -> 
     return update_wrapper(call, fn, updated=())
 
 
-class _Graphs(Generic[Result]):
+class _Graphs[Result]:
     def __init__(self, fn: Callable[..., Result], context: Context | None) -> None:
         self._fn, self._context = fn, context
         self._graphs: dict[Hashable, Graph] = {}

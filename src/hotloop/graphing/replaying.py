@@ -27,7 +27,7 @@ class _NoWayBack(torch.autograd.Function):
 
 
 def handed_out(x: Tensor, had_history: bool) -> Tensor:
-    return _NoWayBack.apply(x.detach().requires_grad_()) if had_history else x.clone()  # type: ignore[no-untyped-call]
+    return _NoWayBack.apply(x.detach().requires_grad_()) if had_history else x.clone()  # type: ignore[no-untyped-call, unused-ignore]
 
 
 @contextmanager

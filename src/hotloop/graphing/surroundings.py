@@ -7,7 +7,7 @@ parameter points to any more. Modules and parameters are found through the garba
 
 import gc
 import weakref
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hotloop.errors import UserError
 
-Kind = TypeVar("Kind")
 
-
-def _living(kind: type[Kind]) -> list[Kind]:
+def _living[Kind](kind: type[Kind]) -> list[Kind]:
     return [x for x in gc.get_objects() if issubclass(type(x), kind)]
 
 

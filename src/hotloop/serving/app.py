@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -31,7 +31,6 @@ from hotloop.serving.worker import Worker
 
 log = logging.getLogger("hotloop")
 
-T = TypeVar("T")
 
 _SMALL_BODY = 4096  # bytes, which take less time to parse and tokenise than to pass to a thread
 
@@ -128,7 +127,7 @@ def can_chat(model: Model) -> bool:
         return False
 
 
-async def _unless_client_leaves(work: Awaitable[T], receive: Receive) -> T:
+async def _unless_client_leaves[T](work: Awaitable[T], receive: Receive) -> T:
     """Once the body is read, the only message that can still come is the disconnect."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     tasks: list[asyncio.Future[Any]] = [working, leaving]

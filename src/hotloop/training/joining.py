@@ -18,7 +18,7 @@ from hotloop.errors import DeviceError, UserError
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import find_device
 from hotloop.training.options import Options
-from hotloop.training.parallel import Distributed, Group
+from hotloop.training.parallel import Distributed, Group, host_group
 
 log = logging.getLogger("hotloop")
 
@@ -45,7 +45,7 @@ class _Watch(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self._group, self.reason = dist.new_group(backend="gloo"), _PEER_ENDED
+        self._group, self.reason = host_group(), _PEER_ENDED
         self.leaving, self.over, self.left = threading.Event(), threading.Event(), threading.Event()
 
     def run(self) -> None:

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +19,6 @@ from torch import Tensor
 
 from hotloop.errors import UserError
 from hotloop.model.layout import Buffer
-
-T = TypeVar("T")
 
 _DEALT_AT_ONCE = 1 << 22
 
@@ -34,7 +32,7 @@ class Group:
     def layers_of(self, rank: int, layers: int) -> range:
         return range(rank * layers // self.size, (rank + 1) * layers // self.size)
 
-    def from_all(self, value: T) -> list[T]:
+    def from_all[T](self, value: T) -> list[T]:
         """By rank. It is for plain data, and waits for the other hosts but not for any device."""
         return [value]
 
@@ -42,7 +40,7 @@ class Group:
         """The same for flags, quickly enough for every step."""
         return list(flags)
 
-    def by_first(self, work: Callable[[], T]) -> T:
+    def by_first[T](self, work: Callable[[], T]) -> T:
         """Only rank 0 calls `work`. All get its result, which is plain data, or its UserError or OSError."""
         return work()
 
@@ -81,17 +79,24 @@ class Group:
             values.copy_(whole[name])
 
 
+def host_group() -> dist.ProcessGroup:
+    """A new group of all processes, for tensors on the CPU."""
+    group = dist.new_group(backend="gloo")
+    assert isinstance(group, dist.ProcessGroup)  # only a process that is left out gets none
+    return group
+
+
 class Distributed(Group):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self._hosts = dist.new_group(backend="gloo")
+        self._hosts = host_group()
         self._summing: list[Any] = []
 
     def _owner(self, buffer: Buffer, layer: int) -> int:
         return next(x for x in range(self.size) if layer in self.layers_of(x, buffer.layout.config.layers))
 
-    def from_all(self, value: T) -> list[T]:
+    def from_all[T](self, value: T) -> list[T]:
         """As JSON, since torch.distributed's own way is to pickle."""
         text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         longest = torch.tensor(len(text))
@@ -105,7 +110,7 @@ class Distributed(Group):
         dist.all_reduce(counts, group=self._hosts)
         return [bool(x) for x in counts]
 
-    def by_first(self, work: Callable[[], T]) -> T:
+    def by_first[T](self, work: Callable[[], T]) -> T:
         answer: dict[str, Any] = {}
         try:
             answer = {} if self.rank else {"result": work()}
