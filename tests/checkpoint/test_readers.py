@@ -73,11 +73,16 @@ def read(name):
     return source.config(), source.tensors(source.config())
 
 
-@pytest.mark.parametrize(("shards", "zipped"), [(1, True), (1, False), (3, True)])
-def test_pytorch_model_bin(tmp_path, shards, zipped):
-    config, tensors = read(write_pytorch_bin(tmp_path, shards, zipped))
+@pytest.mark.parametrize("shards", [1, 3])
+def test_pytorch_model_bin(tmp_path, shards):
+    config, tensors = read(write_pytorch_bin(tmp_path, shards))
     assert config == CONFIG
     assert_same_bits(tensors, random_weights(CONFIG))
+
+
+def test_pickle_that_is_not_zipped_is_refused_by_name(tmp_path):
+    with pytest.raises(hotloop.UserError, match=r"before PyTorch 1\.6.*safetensors"):
+        read(write_pytorch_bin(tmp_path, zipped=False))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
