@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hotloop import functional
 from hotloop.functional import devices
-from library.calls import ALL, BF16, CALLS, FP16, FP32, LARGE, PLAIN, RANDOM, packed, with_gradients
+from library.calls import ALL, BF16, CALLS, FP16, FP32, LARGE, PLAIN, RANDOM, Call, op, packed, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 
@@ -179,6 +179,13 @@ def test_three_steps_are_exact_at_large_scores(device):
     q, k, v = (6 * x for x in CALLS["attention, causal, apart"].inputs(BF16, device))
     exact = PLAIN.attention(q.double(), k.double(), v.double(), need_weights=True)[1]
     torch.testing.assert_close(functional.attention(q, k, v, need_weights=True)[1].double(), exact, atol=2**-8, rtol=0)
+
+
+@pytest.mark.parametrize("keys", [200, 300])
+def test_causal_scores_are_the_same_in_strips(keys, kernels, monkeypatch):
+    monkeypatch.setattr("hotloop.functional.weighing._SCORES_A_STRIP", 1)
+    call = Call(op("attention", is_causal=True, need_weights=True), (2, 264, 16), *[(2, keys, 16)] * 2)
+    assert_matches(call, BF16, kernels)
 
 
 def test_mean_of_no_targets_is_nan_with_zero_gradients(device):

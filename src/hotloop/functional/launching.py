@@ -123,8 +123,8 @@ class Kernels:
         softmax(self.context, scores, mask, factor, causal, out)
 
     @taped
-    def softmax_backward(self, d_weights: Tensor, weights: Tensor, d_scores: Tensor) -> None:
-        softmax_backward(self.context, d_weights.contiguous(), weights.contiguous(), d_scores)
+    def softmax_backward(self, d_weights: Tensor, weights: Tensor, causal: bool, d_scores: Tensor) -> None:
+        softmax_backward(self.context, d_weights.contiguous(), weights.contiguous(), causal, d_scores)
 
     def _attended(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, state: Tensor | None,
