@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from hotloop.kernels.attention import launch
+from hotloop.kernels.attention import problem
 from hotloop.kernels.gemm import product
 
 _TYPES = {
@@ -29,7 +29,7 @@ def facts(gpu):
 def stand_in(patch):
     """Leaves out what does not run in the interpreter: Gluon and cuBLAS."""
     every = product.candidates
-    patch.setattr(launch, "suits_hopper", lambda *_: False)
+    patch.setattr(problem, "suits_hopper", lambda *_: False)
     patch.setattr(product, "candidates", lambda *key: {name: x for name, x in every(*key).items() if "triton" in name})
     _mend(patch)
 

@@ -207,7 +207,7 @@ def test_loss_is_the_same_without_gradients_and_in_pieces(device, monkeypatch):
     with torch.no_grad():
         alone = call.function(functional, *inputs)
     torch.testing.assert_close(alone, call.function(functional, *inputs).detach())
-    for module in "ops.fused.", "functional.losses.", "ops.twin._":
+    for module in "runtime.shapes.", "ops.twin._":
         monkeypatch.setattr(f"hotloop.{module}LOGITS_AT_ONCE", 301 * 128)
     monkeypatch.setattr("hotloop.ops.twin._LOGITS_KEPT", 301 * 128)  # the twin's limit on a CPU
     assert_matches(call, BF16, device)
