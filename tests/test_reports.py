@@ -53,6 +53,8 @@ def test_suggested_commands_work_for_each_kind_of_model(train, text_file, tmp_pa
         assert generate[2].startswith(start) and generate[3:] == more and serve == ["serve", generate[1]]
         assert main([*generate, "--max-tokens", "2", "--device", "cpu"]) == main(extend) == 0
         assert len(read_metrics(run.out)) == 2
+        card = (run.out / "README.md").read_text()
+        assert ("answers messages" in card) == (run is chat) and ("--raw" in card) == bool(more)
 
 
 def curves(svg):

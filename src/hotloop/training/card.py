@@ -37,7 +37,7 @@ These are {weights}.
 With this model's folder or name as `MODEL`:
 
 ```sh
-hotloop generate MODEL "{prompt}"
+hotloop generate MODEL {arguments}
 ```
 
 ```python
@@ -62,6 +62,7 @@ class Card:
     start: str | os.PathLike[str] | None  # the model that was fine-tuned
     chat: bool
     facts: Mapping[str, str]
+    generate_options: tuple[str, ...] = ()
 
     def write(self, folder: Path, step: int, val_loss: float | None) -> None:
         """Unless the file that is there was written or changed by someone else."""
@@ -85,7 +86,7 @@ class Card:
             facts="\n".join(f"- **{label}:** {text}" for label, text in self.facts.items()),
             weights=describe_weights(step, val_loss),
             chart=CHART,
-            prompt=prompt,
+            arguments=" ".join([f'"{prompt}"', *self.generate_options]),
             given=json.dumps([{"role": "user", "content": prompt}] if self.chat else prompt),
         )
 

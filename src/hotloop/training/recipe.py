@@ -36,6 +36,16 @@ class Data:
     weights: Mapping[str, Tensor] | None = None  # to start from, by the names of `parameter_shapes`
     prompts: Sequence[list[int]] = ()  # whose continuations are shown as training goes
 
+    @property
+    def teaches_answers(self) -> bool:
+        """Rather than to continue text."""
+        return isinstance(self.training, Examples) and bool(self.training.template)
+
+    @property
+    def generate_options(self) -> tuple[str, ...]:
+        """What `hotloop generate` needs to use the model as it is taught here."""
+        return ("--raw",) if self.tokenizer.chat_template and not self.teaches_answers else ()
+
 
 @dataclass(frozen=True)
 class Recipe:

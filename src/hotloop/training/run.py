@@ -125,7 +125,7 @@ class _Job:
             wandb_id = trackers.start(recipe, self.wandb_id)
             listeners.all.append(trackers)
             about = self.record | {"fit": asdict(fit), "plan": dict(self.context.plan), "wandb_id": wandb_id}
-            card = Card(self.paths, options.from_, bool(data.tokenizer.chat_template), facts)
+            card = Card(self.paths, options.from_, data.teaches_answers, facts, data.generate_options)
             papers = Papers(about, recipe.model, data.tokenizer, config_text(self.paths, options), card)
             with closing(Progress(recipe, self.context.facts, self.group, standing)) as progress:
                 saver = Saver(step, folder, fit, self.record)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from hotloop.data.examples import Examples
 from hotloop.training.config_file import CONFIG
 from hotloop.training.describing import describe_weights
 from hotloop.training.recipe import Data, Recipe, opening
@@ -60,8 +59,8 @@ class Run:
 def suitable_prompt(data: Data, context: int) -> tuple[str, ...]:
     """A question for a model that learnt to answer. Otherwise the data's first words, which its tokenizer must know."""
     tokenizer = data.tokenizer
-    if isinstance(data.training, Examples) and data.training.template:
+    if data.teaches_answers:
         return ("Who are you?",)
     text = tokenizer.decode([x for x in opening(data.training, min(24, context // 2)) if x != tokenizer.end_of_text])
     words = re.search(r"\w[\w ,:']*", text)
-    return (" ".join(words[0].split()[:3]) if words else "", *["--raw"] * bool(tokenizer.chat_template))
+    return (" ".join(words[0].split()[:3]) if words else "", *data.generate_options)
