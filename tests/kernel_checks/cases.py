@@ -32,8 +32,12 @@ class Poisoned(Context):
         memory = super().empty(*shape, dtype=dtype)
         return memory.fill_(torch.nan) if dtype.is_floating_point else memory
 
-    def launch(self, kernel, *arguments, **options):
-        return super().launch(kernel, *arguments, **options) or kernel  # the interpreter has no compiled form
+    def launch(self, kernel, grid, *arguments, **options):
+        if compiled := super().launch(kernel, grid, *arguments, **options):
+            return compiled
+        from kernel_checks.interpreter import Compiled
+
+        return Compiled(kernel, arguments)
 
 
 @dataclass

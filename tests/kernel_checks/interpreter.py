@@ -1,5 +1,7 @@
 """Makes Triton's interpreter usable with bfloat16, which it stores as integers, truncates, and multiplies wrongly."""
 
+import copy
+import ctypes
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from hotloop.kernels.attention import launch
+from hotloop.kernels.attention import problem
 from hotloop.kernels.gemm import product
 
 _TYPES = {
@@ -27,9 +29,44 @@ def facts(gpu):
 def stand_in(patch):
     """Leaves out what does not run in the interpreter: Gluon and cuBLAS."""
     every = product.candidates
-    patch.setattr(launch, "suits_hopper", lambda *_: False)
+    patch.setattr(problem, "suits_hopper", lambda *_: False)
     patch.setattr(product, "candidates", lambda *key: {name: x for name, x in every(*key).items() if "triton" in name})
     _mend(patch)
+
+
+class Compiled:
+    """Stands in for a compiled kernel, which the interpreter does not have. Like one, it takes bare addresses."""
+
+    function = packed_metadata = None
+
+    def __init__(self, kernel, arguments):
+        self._kernel, self._builders = kernel, [_builder(x) for x in arguments]
+
+    def run(self, *given):
+        grid, arguments = given[:3], given[9:]
+        built = [build(x) for build, x in zip(self._builders, arguments, strict=False)]
+        self._kernel[grid](*built, *arguments[len(built) :])
+
+
+def _builder(like):
+    """What makes an argument such as `like` from one that has addresses in place of its tensors."""
+    if isinstance(like, torch.Tensor):
+        shape, strides, dtype = like.shape, like.stride(), like.dtype
+        memory = ctypes.c_char * (dtype.itemsize * (1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))))
+        return lambda address: torch.frombuffer(memory.from_address(address), dtype=dtype).as_strided(shape, strides)
+    if isinstance(like, tuple):
+        builders, make = [_builder(x) for x in like], getattr(like, "_make", tuple)
+        return lambda parts: make([build(x) for build, x in zip(builders, parts, strict=True)])
+    if isinstance(getattr(like, "base", None), torch.Tensor):
+        build = _builder(like.base)
+
+        def with_base(descriptor):
+            descriptor = copy.copy(descriptor)
+            descriptor.base = build(descriptor.base.data_ptr())
+            return descriptor
+
+        return with_base
+    return lambda x: x
 
 
 def _mend(patch):

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from hotloop.kernels.attention import launch as attention
+from hotloop.kernels.attention.problem import Attention
 from hotloop.ops import fused
 from hotloop.ops.fused import FusedOps
 from hotloop.ops.twin import TwinOps
@@ -80,7 +80,7 @@ def test_large_fp8(name, context):
 def test_both_attention_versions_pass_the_tuner(fp8, context):
     if not context.facts.hopper:
         pytest.skip("only Hopper has two")
-    trial = attention.Attention(2064, 3, fp8).trial(context)
+    trial = Attention(2064, 3, fp8).trial(context)
     assert trial.is_right("gluon") and trial.is_right("triton")
 
 

@@ -199,7 +199,7 @@ LARGE = {
     "attention, causal": Call(partial(packed, is_causal=True), (5, 1000, 3, 12, 64), dtypes=NARROW),
     "attention, causal, apart": Call(op("attention", is_causal=True), *[(3, 12, 1023, 64)] * 3),
     "attention": Call(op("attention"), *[(1, 32, 1024, 128)] * 3),
-    "attention, weights": Call(op("attention", is_causal=True, need_weights=True), *[(2, 12, 1024, 64)] * 3),
+    "attention, weights": Call(op("attention", is_causal=True, need_weights=True), *[(11, 12, 1024, 64)] * 3),
     "linear_cross_entropy": Call(
         lambda ops, x, w, t: ops.linear_cross_entropy(x, w / 16, t), (2047, 768), (50257, 768), Ids((2047,), 50257)
     ),

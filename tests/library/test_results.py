@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hotloop import functional
 from hotloop.functional import devices
-from library.calls import ALL, BF16, CALLS, FP16, FP32, LARGE, PLAIN, RANDOM, packed, with_gradients
+from library.calls import ALL, BF16, CALLS, FP16, FP32, LARGE, PLAIN, RANDOM, Call, op, packed, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 
@@ -181,6 +181,13 @@ def test_three_steps_are_exact_at_large_scores(device):
     torch.testing.assert_close(functional.attention(q, k, v, need_weights=True)[1].double(), exact, atol=2**-8, rtol=0)
 
 
+@pytest.mark.parametrize("keys", [200, 300])
+def test_causal_scores_are_the_same_in_strips(keys, kernels, monkeypatch):
+    monkeypatch.setattr("hotloop.functional.weighing._SCORES_A_STRIP", 1)
+    call = Call(op("attention", is_causal=True, need_weights=True), (2, 264, 16), *[(2, keys, 16)] * 2)
+    assert_matches(call, BF16, kernels)
+
+
 def test_mean_of_no_targets_is_nan_with_zero_gradients(device):
     x, weight, targets = CALLS["linear_cross_entropy"].inputs(BF16, device)
     loss = functional.linear_cross_entropy(x, weight, torch.full_like(targets, -100))
@@ -200,7 +207,7 @@ def test_loss_is_the_same_without_gradients_and_in_pieces(device, monkeypatch):
     with torch.no_grad():
         alone = call.function(functional, *inputs)
     torch.testing.assert_close(alone, call.function(functional, *inputs).detach())
-    for module in "ops.fused.", "functional.losses.", "ops.twin._":
+    for module in "runtime.shapes.", "ops.twin._":
         monkeypatch.setattr(f"hotloop.{module}LOGITS_AT_ONCE", 301 * 128)
     monkeypatch.setattr("hotloop.ops.twin._LOGITS_KEPT", 301 * 128)  # the twin's limit on a CPU
     assert_matches(call, BF16, device)

@@ -10,12 +10,13 @@ from hotloop.functional.arguments import end_to_end
 from hotloop.functional.tape import taped
 from hotloop.kernels import elementwise, embedding, layer_norm
 from hotloop.kernels.attention import launch as attention
+from hotloop.kernels.attention.problem import Attention
 from hotloop.kernels.attention.weights import softmax, softmax_backward
 from hotloop.kernels.dropout import mask_key
-from hotloop.kernels.gelu import times_slope
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.ids import checked_targets
+from hotloop.kernels.slope import times_slope
 from hotloop.kernels.sorting import sort_ids
 from hotloop.kernels.sums import add_partials
 from hotloop.kernels.tiles import is_aligned
@@ -123,8 +124,8 @@ class Kernels:
         softmax(self.context, scores, mask, factor, causal, out)
 
     @taped
-    def softmax_backward(self, d_weights: Tensor, weights: Tensor, d_scores: Tensor) -> None:
-        softmax_backward(self.context, d_weights.contiguous(), weights.contiguous(), d_scores)
+    def softmax_backward(self, d_weights: Tensor, weights: Tensor, causal: bool, d_scores: Tensor) -> None:
+        softmax_backward(self.context, d_weights.contiguous(), weights.contiguous(), causal, d_scores)
 
     def _attended(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, state: Tensor | None,
@@ -132,7 +133,8 @@ class Kernels:
     ) -> attention.Attended:  # fmt: skip
         batch, queries, keys, dropout = len(q), q.shape[2], k.shape[2], None if state is None else Dropout(rate, state)
         q, k, v, out = (_by_head(x, interleaved) for x in (q, k, v, out))
-        version = attention.choose_version(self.context, q, dropout) if causal and queries == keys else "triton"
+        problem = Attention(q.shape[1], len(q), fp8=False, dtype=q.dtype)
+        version = problem.version(self.context, q.shape[2], dropout) if causal and queries == keys else "triton"
         packing = attention.pack_evenly(self.context, batch, queries, keys, causal, version)
         return attention.Attended(q, k, v, out, log_sums, packing, factor, dropout, version)
 

@@ -28,7 +28,7 @@ from hotloop.functional.pointwise import times
 from hotloop.ops.protocol import Ops, Weight
 from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
-from hotloop.runtime.shapes import LOGITS_AT_ONCE, MAX_WIDTH
+from hotloop.runtime.shapes import MAX_WIDTH, logit_chunks
 
 _NAME = "linear_cross_entropy"
 
@@ -89,7 +89,7 @@ def _set_up(x: Tensor, table: Tensor, targets: Tensor, ignored: int, trained: bo
     else:  # any other negative target is sent past the table's end, where PyTorch objects to it
         ops = TwinOps(Context("cpu"), x.dtype)
         targets = targets.masked_fill(targets < 0, len(table)).masked_fill(targets == ignored, -1)
-    at_once = not isinstance(ops, TwinOps) and len(x) * len(table) <= LOGITS_AT_ONCE  # or else, parts are added up
+    at_once = not isinstance(ops, TwinOps) and len(logit_chunks(len(x), len(table))) == 1  # or else, parts are added up
     gradient = table.new_empty(table.shape if trained else 0, dtype=table.dtype if at_once else master.dtype)
     return ops, Weight(master, table.contiguous(), gradient, trained=trained), targets
 

@@ -17,3 +17,9 @@ def exact_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
     else:
         total = tl.dot(a, b, total)
     return total
+
+
+@triton.jit
+def vector(pointer: tl.tensor, indices: tl.tensor, COUNT: tl.constexpr, ABSENT: tl.constexpr = 0.0) -> tl.tensor:
+    """In float32. A vector that is None counts as all ABSENT."""
+    return ABSENT if pointer is None else tl.load(pointer + indices, indices < COUNT, 0.0).to(tl.float32)

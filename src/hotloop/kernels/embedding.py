@@ -95,7 +95,7 @@ def embed_backward_kernel(
     last_id = tl.max(tl.where(starts_run, tile_ids, -1))
     rest = tl.zeros((_COLUMNS,), tl.float32)
     later = tl.program_id(0) + 1
-    while tl.load(ids + later * _TILE, later * _TILE < count, -2) == last_id:
+    while tl.load(ids + later * _TILE, later * _TILE < count, -2) == last_id:  # last_id is -1 if no run starts
         tiles = later + tl.arange(0, _AHEAD)[:, None]
         continues = tl.load(ids + tiles * _TILE, tiles * _TILE < count, -2) == last_id
         rest += tl.sum(tl.load(leading + tiles * WIDTH + columns, continues & (columns < WIDTH), 0.0), 0)

@@ -20,6 +20,12 @@ def true_unit(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def unscaling(scales: tl.tuple) -> tl.tensor:
+    """What turns a product of stored FP8 values into the true one."""
+    return true_unit(scales[0]) * true_unit(scales[1])
+
+
+@triton.jit
 def narrow(tile: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A float32 tile as DTYPE. `scale` is None for 16 bits."""
     if scale is not None:

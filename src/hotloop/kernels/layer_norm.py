@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import vector
 from hotloop.kernels.dropout import MaskKey, factors, mask_key
 from hotloop.kernels.fp8 import flip_rows, narrow, note_peak
 from hotloop.runtime.context import Context
@@ -46,11 +47,6 @@ def _own_rows(tokens: int, run: int, scale: tl.tensor, ROWS: tl.constexpr) -> tu
 
 
 @triton.jit
-def _vector(pointer: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, ABSENT: tl.constexpr = 0.0) -> tl.tensor:
-    return ABSENT if pointer is None else tl.load(pointer + columns, columns < WIDTH, 0.0).to(tl.float32)[None, :]
-
-
-@triton.jit
 def add_norm_kernel(
     residual: tl.tensor,  # (tokens, WIDTH), or None
     branch: tl.tensor,  # (tokens, WIDTH)
@@ -75,9 +71,9 @@ def add_norm_kernel(
     first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
     added, gain, shift = (
-        _vector(branch_bias, columns, WIDTH),
-        _vector(weight, columns, WIDTH, 1.0),
-        _vector(bias, columns, WIDTH),
+        vector(branch_bias, columns, WIDTH),
+        vector(weight, columns, WIDTH, 1.0),
+        vector(bias, columns, WIDTH),
     )
     peaks = tl.zeros((COLUMNS,), tl.float32)
 
@@ -100,7 +96,7 @@ def add_norm_kernel(
         tl.store(normed + offsets, narrow(y, scale, normed.dtype.element_ty), inside)
         tl.store(moments + rows, mean, rows < tokens)
         tl.store(moments + tokens + rows, inverse_deviation, rows < tokens)
-        peaks = tl.maximum(peaks, tl.max(tl.abs(y), 0))
+        peaks = tl.maximum(peaks, tl.max(tl.abs(y), 0))  # the compiler drops what nothing reads
 
     if scale is not None:
         note_peak(scale, peaks)
@@ -137,7 +133,7 @@ def add_norm_backward_kernel(
 ) -> None:
     first, stride, count = _own_rows(tokens, run, scale, ROWS)
     columns = tl.arange(0, COLUMNS)
-    gain = _vector(weight, columns, WIDTH, 1.0)
+    gain = vector(weight, columns, WIDTH, 1.0)
     d_weight = tl.zeros((COLUMNS,), tl.float32)
     d_bias, d_branch_bias, peaks = d_weight, d_weight, d_weight
 
@@ -176,13 +172,15 @@ def add_norm_backward_kernel(
         flip_rows(d_branch, flipped, first, first + count * ROWS, tokens, WIDTH, FLIPPED_ROWS)
 
 
-def _launch(context: Context, kernel: object, run: int, read: Tensor, *arguments: object) -> None:
+def _launch(context: Context, kernel: object, run: int, read: Tensor, *arguments: object, brief: bool = False) -> None:
+    """A `brief` program takes its whole run at once."""
     tokens, width = read.shape
     programs, columns = triton.cdiv(tokens, run), max(8, triton.next_power_of_2(width))
     # Small programs synchronise less. Where there are only a few for each multiprocessor, they must be larger.
     few = tokens <= 8192 or programs <= 2 * context.facts.multiprocessors
-    rows, warps = (2, columns // 1024) if run == 2 else (4, columns // 256) if few else (2, columns // 512)
-    stages = 3 if run > 2 and 9 * read.itemsize * rows * columns < context.facts.shared_memory else 1
+    rows, warps = (run, columns // 1024) if brief else (4, columns // 256) if few else (2, columns // 512)
+    stage_bytes = 3 * read.itemsize * rows * columns  # of up to three inputs
+    stages = 3 if not brief and 3 * stage_bytes < context.facts.shared_memory else 1
     context.launch(
         kernel, (programs,), *arguments, tokens, run, width, rows, columns, stages, 16 if run % 32 else 32,
         num_warps=min(max(warps, 1), 16),
@@ -226,7 +224,7 @@ def add_norm(
         *parts(normed),
         epsilon,
     )
-    _launch(context, add_norm_kernel, run, branch, *arguments)
+    _launch(context, add_norm_kernel, run, branch, *arguments, brief=brief)
     return branch if total is None else total, moments
 
 

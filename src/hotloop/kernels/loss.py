@@ -6,8 +6,8 @@ odds against the target, p = exp(logit - target's logit), and leaves partial row
     loss = log(1 + S)        and        d loss / d logits = (p, with -S at the target) / (1 + S).
 
 In bfloat16 the odds are stored as they are, once. The division is by a number a row, so it is applied to the small
-matrices beside p in the two backward products. The range suffices up to a loss of about 88; the rare row that comes
-near is computed again, relative to its largest logit.
+matrices beside p in the two backward products. The range ends at a loss of 88. The rare row above 44 is
+computed again, relative to its largest logit.
 
 FP8 has no such range. There the first product stores nothing, and a second one stores the gradient, already divided.
 """
@@ -19,9 +19,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.fp8 import unscaling
 from hotloop.kernels.gemm.epilogues import LOGIT_GRADIENT, ODDS
 from hotloop.kernels.gemm.matmul import matmul
-from hotloop.kernels.gemm.schedule import unscaling
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, Fp8, Operand, parts, probability_scale
 

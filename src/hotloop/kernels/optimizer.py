@@ -159,7 +159,7 @@ def sweep(
 ) -> None:
     """Launches one of the kernels above over a stack. The copy gets master - middle."""
     count, rows, columns = master.shape
-    working, flipped, scale = (None, None, None) if copy is None else parts(copy)
+    working, flipped, scale = parts(copy)
     tile_rows, tile_columns, warps = (4, 128, 4) if scale is None else (32, 64, 8)  # 32 flipped rows fill a sector
     stack = _Stack(
         master, working, middle, flipped, scale, master.stride(0), 0 if scale is None else scale.stride(0),

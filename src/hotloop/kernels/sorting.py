@@ -12,6 +12,7 @@ from torch import Tensor
 from hotloop.runtime.context import Context
 
 _RUN = tl.constexpr(1024)
+_RUN_BITS = tl.constexpr(_RUN.value.bit_length())
 _MOST_RUNS = 64  # the work grows with their square
 
 Sorted = tuple[Tensor, Tensor]  # the ids in order, and the index that each had
@@ -42,7 +43,7 @@ def merge_runs_kernel(
 ) -> None:
     own = tl.load(keys + tl.program_id(0) * KEYS + tl.arange(0, KEYS))
     run = tl.arange(0, RUNS)[None, :]  # with keys on the first axis, a warp's threads search near each other
-    below = bisect(keys + run * _RUN, tl.where(run < runs, _RUN, 0), own[:, None].broadcast_to(KEYS, RUNS), 11)
+    below = bisect(keys + run * _RUN, tl.where(run < runs, _RUN, 0), own[:, None].broadcast_to(KEYS, RUNS), _RUN_BITS)
     place = tl.sum(below, 1)
     tl.store(ids + place, own >> 32, place < count)
     tl.store(order + place, own & 0xFFFFFFFF, place < count)

@@ -93,7 +93,7 @@ class FusedDecodingOps(FusedOps):
     def linear_gelu(self, x: Operand, layer: Affine, exact: bool, reader: Weight) -> tuple[Operand, Saved]:
         if not self._is_skinny(x, layer.weight):
             return super().linear_gelu(x, layer, exact, reader)
-        return self._skinny(x, layer.weight, epilogues.gelu(exact, with_slope=True)), None
+        return self._skinny(x, layer.weight, epilogues.gelu(exact, with_slope=False)), None
 
     def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Operand:
         parts = attention.PARTS if len(qkv) == 1 and self._columns else 1

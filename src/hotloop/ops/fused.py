@@ -13,16 +13,17 @@ from torch import Tensor
 from hotloop import kernels
 from hotloop.kernels import embedding, layer_norm, loss, optimizer
 from hotloop.kernels.attention import launch as attention
+from hotloop.kernels.attention.problem import Attention
 from hotloop.kernels.elementwise import copy, elementwise
 from hotloop.kernels.gemm import epilogues
 from hotloop.kernels.gemm.matmul import matmul
 from hotloop.kernels.sorting import sort_ids
 from hotloop.kernels.sums import add_partials
-from hotloop.ops.protocol import SMALL_BATCH, Affine, Saved, Stream, StreamGradient, Update, Weight
+from hotloop.ops.protocol import BETAS, EPSILON, SMALL_BATCH, Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand
 from hotloop.runtime.random import Dropout
-from hotloop.runtime.shapes import LOGITS_AT_ONCE
+from hotloop.runtime.shapes import logit_chunks
 from hotloop.runtime.tuner import Tuner
 
 _STAGED_AT_ONCE = 1 << 23
@@ -66,6 +67,10 @@ class FusedOps:
         with self.context.aside(partials):
             add_partials(self.context, partials, [weight.gradient for weight in weights], weights[0].accumulate)
 
+    def _store_bias_gradient(self, partials: Tensor | None, layer: Affine) -> None:
+        if layer.bias and partials is not None:
+            self._store_sums(partials[None], [layer.bias])
+
     def _store_weight_gradient(self, d_out: Operand, x: Operand, weight: Weight) -> None:
         epilogue = epilogues.ACCUMULATE if weight.accumulate else epilogues.PLAIN
         with self.context.aside(x, d_out) if len(x) <= SMALL_BATCH else nullcontext():
@@ -93,6 +98,7 @@ class FusedOps:
 
     def add_norm_backward(self, d_sum: Tensor | None, d_normed: Tensor, saved: Saved) -> StreamGradient:
         total, moments, norm, source, dropout = saved
+        assert norm.bias or not (source and source.bias), "the kernel's sums come in a fixed order"
         weights = [weight for weight in (norm.weight, norm.bias, source and source.bias) if weight]
         d_residual = self._empty(*total.shape)
         d_branch = self._fp8(len(total), total.shape[1], source and source.weight.gradient_scale, BACKWARD)
@@ -140,8 +146,7 @@ class FusedOps:
         self._store_weight_gradient(d_out, x, weight)
         d_before = self._gradient_of(source.weight, len(x))
         partials = matmul(self.context, d_out, weight.operand.T, d_before, epilogues.TIMES_SLOPE, extra=slope)
-        if source.bias and partials is not None:
-            self._store_sums(partials[None], [source.bias])
+        self._store_bias_gradient(partials, source)
         return d_before
 
     def pack(self, positions: Tensor) -> Saved:
@@ -151,13 +156,14 @@ class FusedOps:
         self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         fp8_out = self._fp8(len(qkv), qkv.shape[1] // 3, reader.input_scale, FORWARD)
-        return attention.attention(self.context, qkv, packing, heads, scale, dropout, fp8_out)
+        problem = Attention(len(qkv), heads, fp8_out is not None)
+        version = problem.version(self.context, qkv.shape[1] // (3 * heads), dropout)
+        return attention.attention(self.context, qkv, packing, heads, scale, dropout, fp8_out, version)
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         d_qkv = self._gradient_of(source.weight, len(d_out))
         partials = attention.attention_backward(self.context, d_out, saved, d_qkv, source.bias is not None)
-        if source.bias and partials is not None:
-            self._store_sums(partials[None], [source.bias])
+        self._store_bias_gradient(partials, source)
         return d_qkv
 
     def head(self, x: Tensor, table: Weight, out: Tensor) -> None:
@@ -165,7 +171,7 @@ class FusedOps:
 
     def head_loss(self, x: Operand, table: Weight, vocabulary: int, targets: Tensor) -> Tensor:
         losses = self.context.empty(len(x))
-        for rows in _chunks(len(x), len(table.master)):
+        for rows in logit_chunks(len(x), len(table.master)):
             loss.cross_entropy(self.context, x[rows], table.operand, vocabulary, targets[rows], losses[rows])
         return losses
 
@@ -173,7 +179,7 @@ class FusedOps:
         self, x: Operand, table: Weight, vocabulary: int, targets: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor]:
         losses, d_x = self.context.empty(len(x)), self._empty(*x.shape)
-        for rows in _chunks(len(x), len(table.master)):
+        for rows in logit_chunks(len(x), len(table.master)):
             arguments = (x[rows], table.operand, vocabulary, targets[rows], scale.expand(len(x))[rows])
             epilogue = epilogues.ACCUMULATE if table.accumulate or rows.start else epilogues.PLAIN
             factors = loss.cross_entropy_backward(self.context, *arguments, losses[rows], d_x[rows])
@@ -196,7 +202,7 @@ class FusedOps:
 
     def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
         changing = (update.clipping, update.rate, update.count)
-        constants = optimizer.adamw_constants(update.betas, update.epsilon)
+        constants = optimizer.adamw_constants(BETAS, EPSILON)
         self._sweep(
             optimizer.adamw_kernel, weight, weight.gradient, mean, variance, *changing, update.decay, *constants
         )
@@ -216,10 +222,3 @@ class FusedOps:
         out = self._empty(*a.shape)
         matmul(self.context, a, a, out, epilogues.QUADRATIC, coefficients, extra=a)
         return out
-
-
-def _chunks(tokens: int, vocabulary: int) -> list[slice]:
-    """Equal runs of tokens, few enough at a time to bound the memory that their logits take."""
-    count = -(-tokens * vocabulary // LOGITS_AT_ONCE)
-    size = -(-tokens // (128 * count)) * 128
-    return [slice(first, first + size) for first in range(0, tokens, size)]

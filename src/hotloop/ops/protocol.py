@@ -19,6 +19,7 @@ from hotloop.runtime.random import Dropout
 Saved = Any
 
 SMALL_BATCH = 8192  # tokens, up to which a product's last wave of tiles leaves much of a GPU idle
+BETAS, EPSILON = (0.9, 0.95), 1e-8  # of AdamW
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ Layers = list[tuple[Affine | None, Affine]]  # linear layers, each behind its no
 class Stream:
     """The residual stream: residual + dropout(branch + the source's bias). The next norm does what is left of that."""
 
-    residual: Tensor | None  # None if `branch` is the whole sum, bias included
+    residual: Tensor | None  # None if there is none to add. Any bias is then already in `branch`
     branch: Tensor
     source: Affine | None  # the layer that made the branch
     dropout: Dropout | None
@@ -80,8 +81,6 @@ class Update:
     rate: Tensor
     count: Tensor  # of updates so far, this one included
     decay: float
-    betas: tuple[float, float] = (0.9, 0.95)
-    epsilon: float = 1e-8
 
 
 class Ops(Protocol):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop.ops.philox import drop, kept
-from hotloop.ops.protocol import Affine, Saved, Stream, StreamGradient, Update, Weight
+from hotloop.ops.protocol import BETAS, EPSILON, Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.ops.sampling import pick
 from hotloop.runtime.context import Context
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, narrowed, probability_scale
@@ -251,7 +251,7 @@ class TwinOps:
 
     def adamw(self, weight: Weight, mean: Tensor, variance: Tensor, update: Update) -> None:
         if update.clipping > 0:
-            first, second = update.betas
+            first, second = BETAS
             clipping, rate, count = float(update.clipping), float(update.rate), int(update.count)
             # On a CPU, a piece stays in cache for all these passes.
             rows = max(1, (1 << (26 if self.context.on_gpu else 18)) // (len(mean) * mean.shape[2]))
@@ -260,7 +260,7 @@ class TwinOps:
                 g = g * clipping
                 m.lerp_(g, 1 - first)
                 v.mul_(second).addcmul_(g, g, value=1 - second)
-                spread = (v / (1 - second**count)).sqrt_().add_(update.epsilon)
+                spread = (v / (1 - second**count)).sqrt_().add_(EPSILON)
                 w.mul_(1 - rate * update.decay).addcdiv_(m, spread, value=-rate / (1 - first**count))
         self._publish(weight)
 

@@ -70,6 +70,10 @@ class Context:
         """Triton launches on the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self.on_gpu else nullcontext()
 
+    def raw_stream(self) -> int:
+        """The current stream as the driver knows it. The public way there first makes a `Stream`, which is slow."""
+        return torch._C._cuda_getCurrentRawStream(self.device.index) if self.on_gpu else 0
+
     def capturing(self) -> bool:
         return self.on_gpu and torch.cuda.is_current_stream_capturing()
 

@@ -1,7 +1,7 @@
 """A matrix in 8-bit floats, in the form that the tensor cores want."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -56,7 +56,11 @@ class Fp8:
 Operand = Tensor | Fp8  # what a matrix product reads
 
 
-def parts(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]:
+@overload
+def parts(x: Operand) -> tuple[Tensor, Tensor | None, Tensor | None]: ...
+@overload
+def parts(x: None) -> tuple[None, None, None]: ...
+def parts(x: Operand | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Rows, flipped copy and scale. A 16-bit matrix has only the first."""
     return (x.rows, x.flipped, x.scale) if isinstance(x, Fp8) else (x, None, None)
 
@@ -67,6 +71,10 @@ def narrowed(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Fp8:
     limit = torch.finfo(dtype).max
     rows = (x.float() * scale[..., FACTOR, None, None]).clamp(-limit, limit).to(dtype)
     return Fp8(rows, rows.mT, scale)
+
+
+def fixed_scale(factor: float, device: torch.device) -> Tensor:
+    return torch.tensor([1 / factor, factor, 0, 0], device=device)
 
 
 def probability_scale(weight: Tensor) -> Tensor:

@@ -9,3 +9,10 @@ LOGITS_AT_ONCE = 16384 * 51200
 def padded_tokens(count: int) -> int:
     """Attention pads to whole jobs, so that no kernel needs a mask for its spans or its statistics."""
     return -(-count // 256) * 256
+
+
+def logit_chunks(tokens: int, vocabulary: int) -> list[slice]:
+    """Equal runs of tokens, few enough at a time to bound the memory that their logits take."""
+    count = -(-tokens * vocabulary // LOGITS_AT_ONCE)
+    size = -(-tokens // (128 * count)) * 128
+    return [slice(first, first + size) for first in range(0, tokens, size)]

@@ -60,8 +60,10 @@ class Saver:
         return time.monotonic() >= self._due_at
 
     def _copy(self, name: str, shard: Buffer, last: bool, whole: bool = True) -> dict[str, torch.Tensor]:
-        """After the `last` step nothing changes the state, so what is already on the host needs no first copy."""
-        if last and self._group.size == 1 and name not in self._copies and not self._context.on_gpu:
+        """After the `last` step nothing changes the state, so it is not worth pinning memory for a first copy."""
+        if last and self._group.size == 1 and name not in self._copies:
+            if self._context.on_gpu:  # the folder's threads read on another stream
+                torch.cuda.synchronize(self._context.device)
             return shard.named()
         layout = shard.layout
         if not self._group.rank and name not in self._copies:

@@ -54,7 +54,8 @@ def _masked(scores: gl.tensor, step: int, job: Job, WAY: gl.constexpr, DIAGONAL:
     rows, columns = gl.arange(0, BLOCK, BY_ROW), gl.arange(0, BLOCK, _BY_COLUMN)
     if DIAGONAL:
         scores = causal(scores, rows, columns, WAY)
-    return within_documents(scores, rows, columns, WAY, step, job[2], job[3])
+    _, _, clear, reach, _, _ = job
+    return within_documents(scores, rows, columns, WAY, step, clear, reach)
 
 
 @gluon.jit
@@ -68,7 +69,7 @@ def _mix(
     held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple, FACTOR: gl.constexpr
 ) -> tuple[gl.tensor]:
     q, keys, values = held[0], ring[0][0], ring[0][1]
-    base, steps = job[:2]
+    base, steps, _, _, rows, lap = job
     stage = receive(ring, base)
     scores = _masked(warpgroup_mma_wait(0, (_start_scores(q, keys, stage),)), 0, job, EARLIER, True)
     weights, shrink, top = softmax_step(scores, gl.full((BLOCK,), HIDDEN, gl.float32, BY_ROW), FACTOR)
@@ -83,10 +84,10 @@ def _mix(
         used, mixed = _as_operand(weights, ring), mixed * shrink[:, None]
     mixing = warpgroup_mma(used, buffer(values, stage), mixed, is_async=True)
     total = gl.convert_layout(gl.sum(totals, 1), BY_ROW)
-    gl.store(statistics[0] + job[4], top + gl.log2(total))
+    gl.store(statistics[0] + rows, top + gl.log2(total))
     mixed = warpgroup_mma_wait(0, (mixing,))
     release(ring, base + steps - 1)
-    release(own, job[5])
+    release(own, lap)
     return (mixed * (1 / total)[:, None],)
 
 
@@ -95,14 +96,14 @@ def _query_gradient(
     held: gl.tuple, own: Pipe, ring: Pipe, job: Job, statistics: gl.tuple, FACTOR: gl.constexpr
 ) -> tuple[gl.tensor]:
     keys, values = ring[0]
-    base, steps = job[:2]
-    log_sum = gl.load(statistics[0] + job[4])[:, None]
+    base, steps, _, _, rows, lap = job
+    log_sum = gl.load(statistics[0] + rows)[:, None]
     q, do, out = held[0].load(_OPERAND), held[1].load(_OPERAND), held[2].load(_OPERAND)
-    release(own, job[5])
+    release(own, lap)
     stage = receive(ring, base)
     scoring, d_scoring = _start_scores(q, keys, stage), _start_scores(do, values, stage)
     mean = gl.sum(gl.convert_layout(do.to(gl.float32) * out.to(gl.float32), TILE, assert_trivial=True), 1)
-    gl.store(statistics[1] + job[4], mean)
+    gl.store(statistics[1] + rows, mean)
     scores, d_weights = warpgroup_mma_wait(0, (scoring, d_scoring))
     weights = weights_again(_masked(scores, 0, job, EARLIER, True), log_sum, FACTOR)
     d_scores, dq = _as_operand(weights * (d_weights - mean[:, None]), ring), _zeros()
@@ -137,9 +138,9 @@ def _key_value_gradients(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Everything is transposed (keys by queries), so that the weights feed the next products from registers."""
     queries, d_out = ring[0][:2]
-    base, steps = job[:2]
+    base, steps, _, _, _, lap = job
     k, v = held[0].load(_OPERAND), held[1].load(_OPERAND)
-    release(own, job[5])
+    release(own, lap)
     stage = receive(ring, base)
     scores, d_weights = warpgroup_mma_wait(0, (_start_scores(k, queries, stage), _start_scores(v, d_out, stage)))
     weights, fresh = _weigh(_masked(scores, 0, job, LATER, True), d_weights, ring, stage, FACTOR)
@@ -256,5 +257,5 @@ def launch(
         rest = (*rest[:2], *(descriptor(x[:, None], 1, BLOCK.value) for x in rest[2:]))
     context.launch(
         kernel, (context.resident_grid(form.heads * len(spans.order)),), *described, *rest, spans, form,
-        num_warps=4, maxnreg=512 // (form.groups + 1) // 8 * 8,
+        num_warps=4, maxnreg=65536 // 128 // (form.groups + 1) // 8 * 8,  # the loader takes a group's share
     )  # fmt: skip

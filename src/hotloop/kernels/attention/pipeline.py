@@ -50,23 +50,26 @@ def _pipe(sources: gl.tuple, STAGES: gl.constexpr, TILES: gl.constexpr, READERS:
 @gluon.jit
 def _refill(pipe: Pipe, count: int, BYTES: gl.constexpr) -> gl.tensor:
     """Waits until the stage for delivery number `count` is free, announces its bytes, and returns it."""
-    stage = count % pipe[1].shape[0]
-    mbarrier.wait(pipe[2].index(stage), (count // pipe[1].shape[0] & 1) ^ 1)  # passes at once on the first lap
-    mbarrier.expect(pipe[1].index(stage), BYTES)
+    _, loaded, free = pipe
+    stage = count % free.shape[0]
+    mbarrier.wait(free.index(stage), (count // free.shape[0] & 1) ^ 1)  # passes at once on the first lap
+    mbarrier.expect(loaded.index(stage), BYTES)
     return stage
 
 
 @gluon.jit
 def receive(pipe: Pipe, count: int, condition: gl.tensor = True) -> gl.tensor:
     """Waits for delivery number `count`, and returns its stage."""
-    stage = count % pipe[1].shape[0]
-    mbarrier.wait(pipe[1].index(stage), count // pipe[1].shape[0] & 1, pred=condition)
+    _, loaded, _ = pipe
+    stage = count % loaded.shape[0]
+    mbarrier.wait(loaded.index(stage), count // loaded.shape[0] & 1, pred=condition)
     return stage
 
 
 @gluon.jit
 def release(pipe: Pipe, count: int) -> None:
-    mbarrier.arrive(pipe[2].index(count % pipe[1].shape[0]))
+    _, _, free = pipe
+    mbarrier.arrive(free.index(count % free.shape[0]))
 
 
 @gluon.jit

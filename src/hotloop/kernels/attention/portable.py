@@ -1,19 +1,17 @@
-"""Flash attention in plain Triton, for every GPU and head size, and with dropout. A program owns one block."""
+"""Flash attention in plain Triton, for every GPU, head sizes to 128, and dropout. A program owns one block."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hotloop.kernels.attention import rectangles
-from hotloop.kernels.attention.softmax import softmax_step, weights_again
+from hotloop.kernels.attention.softmax import LOWEST, softmax_step, weights_again
 from hotloop.kernels.attention.spans import BLOCK, EARLIER, LATER, Reach, Spans, masked, walk
 from hotloop.kernels.dropout import MaskKey, pair_factors
 from hotloop.kernels.fp8 import note_peak
 from hotloop.kernels.tiles import Tiles, load_tile, store_result, store_tile, tiles
 from hotloop.runtime.context import Context
 from hotloop.runtime.shapes import padded_tokens
-
-_LOWEST = tl.constexpr(-1e30)  # the maximum so far, which must be finite though a row's first tile may be all hidden
 
 
 @triton.jit
@@ -65,7 +63,7 @@ def attention_kernel(
     head, offsets = tl.program_id(0), tl.arange(0, BLOCK)
     first, statistics, origin, steps, span = _own_block(spans, WALK, EARLIER)
     q = load_tile(queries, head, first, 0)
-    top = tl.full((BLOCK,), _LOWEST, tl.float32)
+    top = tl.full((BLOCK,), LOWEST, tl.float32)
     total = tl.zeros((BLOCK,), tl.float32)
     mixed = tl.zeros(q.shape, tl.float32)
     for step in range(steps):

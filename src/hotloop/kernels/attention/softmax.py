@@ -5,6 +5,8 @@ import triton.language as tl
 
 from hotloop.kernels.arithmetic import LOG2_E
 
+LOWEST = tl.constexpr(-1e30)  # the maximum before any score is seen. It is finite, since -inf - -inf is NaN
+
 
 @triton.jit
 def in_bits(scores: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:

@@ -19,6 +19,12 @@ def _own_rows(count: int, keys: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) 
 
 
 @triton.jit
+def _worth_reading(query: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """For a causal row: not the future, but enough of it to keep loads 16 bytes wide."""
+    return columns < (query + 8) // 8 * 8
+
+
+@triton.jit
 def softmax_kernel(
     scores: tl.tensor,  # (batch, heads, queries, keys), in float32
     mask: tl.tensor,  # the same with any strides, or None: true where a key is seen, or a number to add
@@ -35,8 +41,8 @@ def softmax_kernel(
 ) -> None:
     rows, columns, offsets, inside = _own_rows(count, keys, ROWS, COLUMNS)
     query, seen, read = rows % queries, inside, inside
-    if CAUSAL:  # the future is not read, but loads stay 16 bytes wide
-        seen, read = inside & (columns <= query), inside & (columns < (query + 8) // 8 * 8)
+    if CAUSAL:
+        seen, read = inside & (columns <= query), inside & _worth_reading(query, columns)
     x = tl.load(scores + offsets, read, 0.0) * factor
     if mask is not None:
         place = rows // queries // heads * strides[0] + rows // queries % heads * strides[1] + query * strides[2]
@@ -57,14 +63,17 @@ def softmax_backward_kernel(
     d_weights: tl.tensor,
     weights: tl.tensor,
     d_scores: tl.tensor,
+    queries: int,
+    CAUSAL: tl.constexpr,
     count: int,
     keys: int,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    _, _, offsets, inside = _own_rows(count, keys, ROWS, COLUMNS)
-    w = tl.load(weights + offsets, inside, 0.0).to(tl.float32)
-    d = tl.load(d_weights + offsets, inside, 0.0).to(tl.float32)
+    rows, columns, offsets, inside = _own_rows(count, keys, ROWS, COLUMNS)
+    read = inside & _worth_reading(rows % queries, columns) if CAUSAL else inside
+    w = tl.load(weights + offsets, read, 0.0).to(tl.float32)
+    d = tl.load(d_weights + offsets, read, 0.0).to(tl.float32)
     tl.store(d_scores + offsets, w * (d - tl.sum(w * d, 1)[:, None]), inside)
 
 
@@ -80,5 +89,5 @@ def softmax(context: Context, scores: Tensor, mask: Tensor | None, factor: float
     _launch(context, softmax_kernel, scores, mask, strides, out, factor, *out.shape[1:3], causal, like=out)
 
 
-def softmax_backward(context: Context, d_weights: Tensor, weights: Tensor, d_scores: Tensor) -> None:
-    _launch(context, softmax_backward_kernel, d_weights, weights, d_scores, like=weights)
+def softmax_backward(context: Context, d_weights: Tensor, weights: Tensor, causal: bool, d_scores: Tensor) -> None:
+    _launch(context, softmax_backward_kernel, d_weights, weights, d_scores, weights.shape[2], causal, like=weights)

@@ -10,14 +10,13 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from hotloop.kernels.attention.softmax import in_bits
+from hotloop.kernels.attention.softmax import LOWEST, in_bits
 from hotloop.kernels.decoding.chain import begin, launch_chained, take_turn
 from hotloop.kernels.decoding.columns import widened
 from hotloop.kernels.gluon import along
 from hotloop.runtime.context import Context
 
 PARTS = 4
-_NOTHING = gl.constexpr(-1e30)  # as a score; finite, since a group may see no position at all
 
 
 @gluon.jit
@@ -79,7 +78,7 @@ def attend_cached_kernel(
     gl.store(keys + position * SIZE, own_k, real & (part == 0))
     gl.store(values + position * SIZE, own_v, real & (part == 0))
     q, starts = in_bits(widened(q), FACTOR), (group == 0) & (part == 0)  # one softmax starts with the new token
-    tops = gl.where(starts, gl.sum(q * widened(own_k), 3, keep_dims=True), _NOTHING)
+    tops = gl.where(starts, gl.sum(q * widened(own_k), 3, keep_dims=True), LOWEST)
     totals, mixed = starts.to(gl.float32), gl.where(starts, widened(own_v), 0.0)
     for first in range(0, position, stride):
         scores = gl.where(first + seen < position, gl.sum(q * widened(this[0]), 3, keep_dims=True), float("-inf"))

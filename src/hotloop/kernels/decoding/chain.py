@@ -29,5 +29,5 @@ def take_turn(CHAINED: tl.constexpr) -> None:
 def launch_chained(context: Context, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     chained = context.facts.hopper and not triton.knobs.runtime.interpret
     # Unless it is told how many registers it may take, the assembler saves some by making loads wait for each other.
-    options["maxnreg"] = min(2048 // options["num_warps"], 255)
+    options["maxnreg"] = min(65536 // (32 * options["num_warps"]), 255)
     context.launch(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **options)

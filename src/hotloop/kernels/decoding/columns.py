@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hotloop.kernels.arithmetic import INTERPRETED
+from hotloop.kernels.arithmetic import INTERPRETED, vector
 
 Layer: TypeAlias = tl.tuple  # `Columns`, inside a kernel
 
@@ -25,11 +25,6 @@ class Columns(NamedTuple):
     gain: Tensor | None = None  # (k,), if it does
     bias: Tensor | None = None  # (n,), with shift @ matrix added
     gained: Tensor | None = None  # (n,): gain @ matrix
-
-
-@triton.jit
-def vector(pointer: tl.tensor, indices: tl.tensor, COUNT: tl.constexpr, ABSENT: tl.constexpr = 0.0) -> tl.tensor:
-    return ABSENT if pointer is None else tl.load(pointer + indices, indices < COUNT, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -54,7 +49,10 @@ def widened(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tiny(integers: tl.tensor) -> tl.tensor:
-    """Converting integers is slow. But read as a float, a byte is exactly itself times 2^-149."""
+    """Converting integers is slow. But read as a float, a byte is exactly itself times 2^-149.
+
+    Callers undo that with 2^100 and then 2^49, since 2^149 is too large for float32.
+    """
     return integers.to(tl.int32).to(tl.float32, bitcast=True)
 
 

@@ -10,8 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from hotloop.kernels.arithmetic import vector
 from hotloop.kernels.decoding.chain import begin, launch_chained, take_turn
-from hotloop.kernels.decoding.columns import Columns, Layer, by_column, finished, load_values, tiny, vector, widened
+from hotloop.kernels.decoding.columns import Columns, Layer, by_column, finished, load_values, tiny, widened
 from hotloop.kernels.gemm.epilogues import Epilogue
 from hotloop.kernels.gluon import along
 from hotloop.runtime.context import Context

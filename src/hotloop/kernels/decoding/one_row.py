@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hotloop.kernels.arithmetic import vector
 from hotloop.kernels.decoding.chain import begin, launch_chained, take_turn
-from hotloop.kernels.decoding.columns import Columns, Layer, by_column, finished, load_values, tiny, vector, widened
+from hotloop.kernels.decoding.columns import Columns, Layer, by_column, finished, load_values, tiny, widened
 from hotloop.kernels.gemm.epilogues import Epilogue
 from hotloop.runtime.context import Context
 

@@ -101,6 +101,7 @@ def candidates(
     aligned: bool,
     epilogue: Epilogue,
 ) -> dict[str, Cublas | Kernel]:
+    assert count == 1 or (epilogue not in (BIAS, ACCUMULATE) and epilogue.sum_axis is None), "only for one matrix"
     (m, n, k), fp8, out = shape, dtypes[0].itemsize == 1, dtypes[2]
     found: list[Cublas | Kernel] = [Cublas()] if epilogue in (PLAIN, BIAS, ACCUMULATE, SCALED, BLEND) else []
     tilings = HOPPER_TILINGS if facts.hopper and aligned else PORTABLE_TILINGS

@@ -36,13 +36,15 @@ class Epilogue:
 
 @triton.jit
 def _by_row(vector: tl.tensor, at: tl.tuple) -> Tile:
-    return tl.load(vector + at[1], at[1] < at[3], 0)
+    _, rows, _, m, _, _ = at
+    return tl.load(vector + rows, rows < m, 0)
 
 
 @triton.jit
 def _biased(product: Tile, bias: tl.tensor, at: tl.tuple) -> Tile:
     if bias is not None:
-        product += tl.load(bias + at[2], at[2] < at[4], 0.0).to(tl.float32)
+        _, _, columns, _, n, _ = at
+        product += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)
     return product
 
 
@@ -142,12 +144,12 @@ TIMES_SLOPE = Epilogue("slope", _times_slope, lambda product, extra, rows: (prod
 def _odds(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     """exp(logit - the row's shift). Zero in the vocabulary's padding, and zero or a given value at the target."""
     _, targets, vocabulary, at_targets = arguments
+    _, _, columns, _, _, first_column = at
     odds = tl.exp2(product)
-    if at[5] + product.shape[1] > vocabulary:
-        odds = tl.where(at[2] < vocabulary, odds, 0.0)
-    return tl.where(
-        at[2] == _by_row(targets, at), 0.0 if at_targets is None else _by_row(at_targets, at), odds
-    ), product
+    if first_column + product.shape[1] > vocabulary:
+        odds = tl.where(columns < vocabulary, odds, 0.0)
+    is_target = columns == _by_row(targets, at)
+    return tl.where(is_target, 0.0 if at_targets is None else _by_row(at_targets, at), odds), product
 
 
 def _odds_twin(
@@ -166,10 +168,10 @@ LOGIT_GRADIENT = Epilogue("logit_gradient", _odds, _odds_twin, shifted=True)
 @triton.jit
 def _quadratic(product: Tile, extra: Tile, at: tl.tuple, arguments: tl.tuple) -> tuple[Tile, Tile]:
     """For the product A @ A: c0 I + c1 A + c2 A @ A, with three coefficients for each matrix."""
-    c = arguments[0] + 3 * at[0]
-    return tl.where(at[1] == at[2], tl.load(c), 0.0) + tl.load(c + 1) * extra.to(tl.float32) + tl.load(
-        c + 2
-    ) * product, product
+    matrix, rows, columns, _, _, _ = at
+    c = arguments[0] + 3 * matrix
+    linear = tl.where(rows == columns, tl.load(c), 0.0) + tl.load(c + 1) * extra.to(tl.float32)
+    return linear + tl.load(c + 2) * product, product
 
 
 def _quadratic_twin(product: Tensor, extra: Tensor, rows: Tensor, coefficients: Tensor) -> tuple[Tensor, ...]:

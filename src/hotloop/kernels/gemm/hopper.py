@@ -46,6 +46,8 @@ from hotloop.runtime.context import Context
 Ring: TypeAlias = gl.tuple  # buffers for a, buffers for b, and the barriers `loaded`, `free` and `turns`
 Pending: TypeAlias = gl.base_value  # a tile with a product still running
 
+_SCALES, _ARGUMENTS = gl.constexpr(4), gl.constexpr(5)  # places in `targets`, which `outlet.py` describes
+
 
 @gluon.jit
 def _fetch(source: Descriptor, at: gl.tuple, arrived: Shared, into: Shared, TRANSPOSED: gl.constexpr) -> None:
@@ -107,7 +109,7 @@ def _finish(ring: Ring, product: Pending, opening: int, end: int) -> gl.tensor:
 @gluon.jit
 def _shifts(tile: gl.tensor, at: gl.tuple, targets: gl.tuple, work: Work, FORM: gl.constexpr) -> gl.tensor:
     rows = at[1] + gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
-    return row_shifts(targets[5], rows[:, None], work, FORM)
+    return row_shifts(targets[_ARGUMENTS], rows[:, None], work, FORM)
 
 
 @gluon.jit
@@ -126,7 +128,7 @@ def _tile_by_tile(
     IN_TURNS: gl.constexpr = tile.shape[0] == FORM.rows
     APART: gl.constexpr = 2 if IN_TURNS else 1
     PIECES: gl.constexpr = FORM.columns // FORM.piece
-    unscale, programs, turns = product_unit(targets[4], FORM), gl.num_programs(0), ring[4]
+    unscale, programs, turns = product_unit(targets[_SCALES], FORM), gl.num_programs(0), ring[4]
     for lap in range(GROUP % APART, gl.cdiv(work.tiles - gl.program_id(0), programs), APART):
         matrix, top, left, _, _ = place(work, gl.program_id(0) + lap * programs, FORM)
         at, phase = (matrix, top + GROUP * (FORM.rows - tile.shape[0]), left), lap // APART & 1
@@ -180,7 +182,7 @@ def _overlapped(
 ) -> gl.tensor:
     """Each tile leaves during the next one's steps. The first lap has no epilogue, and the last no steps."""
     PIECES: gl.constexpr = FORM.columns // FORM.piece
-    unscale, programs = product_unit(targets[4], FORM), gl.num_programs(0)
+    unscale, programs = product_unit(targets[_SCALES], FORM), gl.num_programs(0)
     laps = gl.cdiv(work.tiles - gl.program_id(0), programs)
     held, held_at = _packed(tile, FORM), (0 * laps, 0 * laps, 0 * laps)
     for lap in range(laps + 1):
@@ -225,7 +227,7 @@ def _multiply(
     peaks = gl.zeros((ROWS,), gl.float32, gl.SliceLayout(1, product_layout(FORM.piece, ring[0].dtype, gl.num_warps())))
     peaks = LOOP(tile, peaks, targets, staging, ring, work, EPILOGUE, FORM, GROUP)
     drain()
-    note_peak(targets[4][2], peaks)
+    note_peak(targets[_SCALES][2], peaks)
 
 
 @gluon.jit

@@ -34,7 +34,7 @@ def matmul(
     """
     left, _, a_scale = parts(a)
     right, b_scale = (b.flipped.T, b.scale) if isinstance(b, Fp8) else (b, None)
-    result, flipped, out_scale = (None, None, None) if out is None else parts(out)
+    result, flipped, out_scale = parts(out)
     call = Call(
         _stacked(left),
         _stacked(right),

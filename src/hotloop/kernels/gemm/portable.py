@@ -69,7 +69,7 @@ def gemm_kernel(
                 store_tile(extra, matrix, top, start, second)
             if FORM.sum_axis == 0:
                 tl.store(sums + top // ROWS * work.n + columns, tl.sum(result, 0)[None, :], columns < work.n)
-            row_sums += tl.sum(result, 1)[:, None]
+            row_sums += tl.sum(result, 1)[:, None]  # the compiler drops what nothing reads
             peaks = tl.maximum(peaks, tl.max(tl.abs(result), 1))
         if FORM.sum_axis == 1:
             tl.store(sums + left // COLUMNS * work.m + rows, row_sums, rows < work.m)

@@ -12,7 +12,7 @@ from hotloop.kernels.gemm.candidates import Cublas, Kernel, candidates
 from hotloop.kernels.gemm.epilogues import ACCUMULATE, Epilogue
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
-from hotloop.runtime.fp8 import FORWARD, PEAK
+from hotloop.runtime.fp8 import FORWARD, PEAK, fixed_scale
 from hotloop.runtime.tuner import Sized, Trial
 
 _FACTOR = 4  # of the FP8 scratch matrices
@@ -89,11 +89,7 @@ class Product(Sized):
             return stack(columns, rows, *rest).mT if self.transposed[index] else stack(rows, columns, *rest)
 
         def scale(dtype: torch.dtype | None) -> Tensor | None:
-            return (
-                torch.tensor([1 / _FACTOR, _FACTOR, 0, 0], device=context.device)
-                if dtype and dtype.itemsize == 1
-                else None
-            )
+            return fixed_scale(_FACTOR, context.device) if dtype and dtype.itemsize == 1 else None
 
         a, b = operand(0, m, k), operand(1, k, n)
         out = None if out_type is None else stack(m, n, out_type, self.aligned[2])

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hotloop.kernels.arithmetic import LOG2_E
-from hotloop.kernels.fp8 import true_unit
+from hotloop.kernels.fp8 import unscaling
 from hotloop.kernels.gemm.call import Call
 
 Work: TypeAlias = tl.tuple  # a `_Work`, inside a kernel
@@ -62,12 +62,6 @@ def pieces(tile: tl.tensor, PIECE: tl.constexpr) -> tuple[tl.tensor, ...]:
         left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
         cut = pieces(left, PIECE) + pieces(right, PIECE)
     return cut
-
-
-@triton.jit
-def unscaling(scales: tl.tuple) -> tl.tensor:
-    """What turns a product of stored FP8 values into the true one."""
-    return true_unit(scales[0]) * true_unit(scales[1])
 
 
 @triton.jit
