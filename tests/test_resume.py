@@ -320,6 +320,7 @@ def test_state_is_saved_in_place_where_a_copy_does_not_fit(train, out, tmp_path,
 def test_resuming_keeps_its_plan_and_takes_no_more_memory(train, interrupted, out, tmp_path, monkeypatch, caplog):
     def peak(work):
         gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()  # or a run is spared one where its stream has served an earlier test
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         work()
