@@ -28,6 +28,7 @@ X, ELSEWHERE, IDS = torch.ones(4, 8), torch.ones(4, 8, device="meta"), torch.zer
         (lambda: hf.embedding(IDS + 4, X), "4 is not a row of a table of 4"),
         (lambda: hf.embedding(IDS - 1, X), "-1 is not a row"),
         (lambda: hf.embedding(IDS, X, padding_idx=4), "padding_idx"),
+        (lambda: hf.embedding(IDS, X, padding_idx=1.5), "padding_idx .* not 1.5"),
         (lambda: hf.embedding(IDS, ELSEWHERE), "input is on cpu"),
         (lambda: hf.layer_norm(X, 4), r"normalized_shape \(4,\)"),
         (lambda: hf.layer_norm(X, 8, X[0], X[0, :4]), r"bias is \(4,\)"),
@@ -39,6 +40,8 @@ X, ELSEWHERE, IDS = torch.ones(4, 8), torch.ones(4, 8, device="meta"), torch.zer
         (lambda: hf.batched_matmul(X, X.T.half()), "but b is torch.float16"),
         (lambda: hf.batched_matmul(X, X.T, beta=1), "Give c"),
         (lambda: hf.batched_matmul(X, X.T, beta=1, c=X), r"c must broadcast to the result's shape \(4, 4\)"),
+        (lambda: hf.batched_matmul(X, X, transpose_a="N"), "transpose_a must be True or False, not 'N'"),
+        (lambda: hf.batched_matmul(X, X, transpose_b="N"), "transpose_b must be True or False"),
         (lambda: hf.linear_gelu(X, X.T), r"weight \(out, in\)"),
         (lambda: hf.linear_gelu(X, X, X[0]), r"bias is \(8,\)"),
         (lambda: hf.attention(X, X.T, X), r"key is \(8, 4\)"),
@@ -47,6 +50,7 @@ X, ELSEWHERE, IDS = torch.ones(4, 8), torch.ones(4, 8, device="meta"), torch.zer
         (lambda: hf.attention(X, X, X, IDS), "attn_mask is torch.int64"),
         (lambda: hf.attention(X, X, ELSEWHERE), "value is on meta"),
         (lambda: hf.attention(X, X, X, scale=X[0, 0]), "scale must be a plain number, not Tensor"),
+        (lambda: hf.attention(X, X, X, is_causal="no"), "is_causal must be True or False"),
         (lambda: hf.attention(X, X, X, dropout_p=-1), "dropout_p"),
         (lambda: hf.linear_cross_entropy(X, X, IDS[:3]), r"target is \(3,\)"),
         (lambda: hf.linear_cross_entropy(X, X, IDS.float()), "target is torch.float32"),
@@ -58,6 +62,11 @@ X, ELSEWHERE, IDS = torch.ones(4, 8), torch.ones(4, 8, device="meta"), torch.zer
 def test_refused(call, message):
     with pytest.raises(hotloop.TensorError, match=message):
         call()
+
+
+def test_context_on_a_cpu_has_no_graphs():
+    with hotloop.Context("cpu") as context, pytest.raises(hotloop.UserError, match="needs a GPU"):
+        context.graph(lambda: None)
 
 
 @pytest.mark.gpu

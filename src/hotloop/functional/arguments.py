@@ -80,6 +80,13 @@ def number(op: str, name: str, x: float) -> float:
     return float(x)
 
 
+def flag(op: str, name: str, x: bool) -> bool:
+    """Any word would count as true, BLAS's "N" too."""
+    if not isinstance(x, bool | int):
+        raise TensorError(f"{op}: {name} must be True or False, not {x!r}.")
+    return bool(x)
+
+
 def as_rate(op: str, name: str, x: float) -> float:
     if not 0 <= (rate := number(op, name, x)) <= 1:
         raise TensorError(f"{op}: {name} must be a number from 0 to 1, not {rate}.")

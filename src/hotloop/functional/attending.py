@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotloop.functional.arguments import FLOATS, as_rate, broadcast, check, given, number, operands, wrong_shapes
+from hotloop.functional.arguments import FLOATS, as_rate, broadcast, check, flag, given, number, operands, wrong_shapes
 from hotloop.functional.devices import NARROW, largest_head, note
 from hotloop.functional.flash import flash_attention
 from hotloop.functional.pointwise import draw_state, dropout
@@ -46,6 +46,7 @@ def attention(
     q, k, v = operands("attention", query=query, key=key, value=value)
     check("attention", (torch.bool, *FLOATS), q, **given(attn_mask=attn_mask))
     dropout_p = as_rate("attention", "dropout_p", dropout_p)
+    is_causal = flag("attention", "is_causal", is_causal)
     if enable_gqa and min(q.dim(), k.dim(), v.dim()) > 2:
         k, v = [x.repeat_interleave(max(1, q.shape[-3] // max(1, x.shape[-3])), -3) for x in (k, v)]
     batch = broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])

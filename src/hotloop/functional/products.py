@@ -11,6 +11,7 @@ from hotloop.errors import TensorError
 from hotloop.functional.arguments import (
     as_rows,
     broadcast,
+    flag,
     gelu_form,
     given,
     is_exact,
@@ -41,6 +42,8 @@ def batched_matmul(
     """
     a, b, *added = operands("batched_matmul", a=a, b=b, **given(c=c))
     alpha, beta = number("batched_matmul", "alpha", alpha), number("batched_matmul", "beta", beta)
+    transpose_a = flag("batched_matmul", "transpose_a", transpose_a)
+    transpose_b = flag("batched_matmul", "transpose_b", transpose_b)
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     if (
         min(a.dim(), b.dim()) < 2

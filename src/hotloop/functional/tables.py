@@ -1,5 +1,6 @@
 """`embedding`: rows of a table, with a gradient that has the same bits on every run."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if weight.dim() != 2 or (input.numel() and not weight.shape[0]):
         raise wrong_shapes("embedding", "weight must be (rows, width), with at least one row", weight=weight)
     rows = weight.shape[0]
-    if padding_idx is not None and not -rows <= padding_idx < rows:
-        raise TensorError(f"embedding: padding_idx must be one of the table's {rows} rows, not {padding_idx}.")
+    if padding_idx is not None and not (isinstance(padding_idx, int | Integral) and -rows <= padding_idx < rows):
+        raise TensorError(f"embedding: padding_idx must be one of the table's {rows} rows, not {padding_idx!r}.")
     if weight.shape[1] > MAX_WIDTH:
         note(weight.device, "embedding", f"the kernel takes widths up to {MAX_WIDTH}")
     return _embedding(input, weight, -1 if padding_idx is None else padding_idx % rows)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hotloop.errors import DeviceError
+from hotloop.errors import DeviceError, UserError
 from hotloop.runtime.compiling import CORES, Postponed, fill_cache
 from hotloop.runtime.device import Facts, find_device
 from hotloop.runtime.graphs import capture
@@ -87,6 +87,8 @@ class Context:
         All graphs of a context take their scratch memory from one workspace. That is safe because they run one after
         another and keep nothing there: `work` must leave its results in tensors that were made beforehand.
         """
+        if not self.on_gpu:
+            raise UserError("Context.graph needs a GPU. Use hotloop.graphed, which is a plain call on a CPU.")
         self._graphs.append(capture(work, self._graphs[0].pool() if self._graphs else None))
         return self._graphs[-1].replay
 
