@@ -68,3 +68,11 @@ def test_cached_decoding_matches_the_whole_forward(models, lengths):
 def test_a_seed_repeats_its_text(models):
     first, again, other = (models[0].generate(["a", "b"], max_tokens=30, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
+
+
+def test_plain_pytorch_generates_without_cudnn(tmp_path):
+    model = hotloop.load(write_model(tmp_path, CONFIG, random_weights(CONFIG)), backend="torch", slots=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        model.generate("abc", max_tokens=3, temperature=0)
+    called = [event.key for event in profiler.key_averages() if "attention" in event.key]
+    assert called and not any("cudnn" in name for name in called)

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import subprocess
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import hotloop
+from benchmarks.measure import command_line
 from hotloop.doctor import report
 from hotloop.model.config import ModelConfig
 from hotloop.ops.choice import choose_ops
@@ -198,3 +200,10 @@ def test_micro_batch_with_more_logits_than_32_bits_can_count():
 def test_eager_run_can_tune(train, tmp_path, monkeypatch):
     monkeypatch.setenv("HOTLOOP_CACHE", str(tmp_path))
     assert train(graph=False).val_loss < 5.5
+
+
+def test_first_command_tunes_without_a_warning(text_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOTLOOP_CACHE", str(tmp_path))
+    command = command_line("train", text_file, out=tmp_path / "run", **RUN | {"dropout": 0})
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "Tuning" in said and "Warning" not in said

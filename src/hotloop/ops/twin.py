@@ -4,12 +4,13 @@ FP8 is emulated: operands are rounded to it as the kernels round them, and widen
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotloop.ops.philox import drop, kept
 from hotloop.ops.protocol import BETAS, EPSILON, Affine, Saved, Stream, StreamGradient, Update, Weight
@@ -56,11 +57,18 @@ def _repeatable(on_gpu: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
+    """Without cuDNN, which builds a plan for each new length: when generating, for every token."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(others) if q.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
+
+
 def _attend(qkv: Tensor, first: int, length: int, heads: int, scale: float, dropout: Dropout | None) -> Tensor:
     """Causal attention within documents of one `length`, which start at token `first`."""
     q, k, v = (x.transpose(1, 2) for x in qkv.view(len(qkv) // length, length, 3, heads, -1).unbind(2))
     if dropout is None:
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        mixed = _fused_attention(q, k, v, scale, causal=True)
     else:  # PyTorch's fused attention would draw a mask of its own
         wide = torch.promote_types(q.dtype, torch.float32)
         future = torch.full((length, length), -torch.inf, dtype=wide, device=q.device).triu(1)
@@ -185,7 +193,7 @@ class TwinOps:
         for row, slot, position in zip(by_head, slots.tolist(), positions.tolist(), strict=True):
             seen = cache[slot, :, :, : position + 1]
             seen[:, :, position:] = row[1:]
-            mixed.append(F.scaled_dot_product_attention(row[:1], seen[:1], seen[1:], scale=scale))
+            mixed.append(_fused_attention(row[:1], seen[:1], seen[1:], scale, causal=False))
         return torch.cat(mixed).flatten(1)
 
     def head(self, x: Tensor, table: Weight, out: Tensor) -> None:

@@ -114,8 +114,10 @@ class Tuner:
         runs = {}
         for candidate in problem.candidates(self.context.facts):
             try:
-                if not trial.is_right(candidate):
-                    raise DeviceError("its result differs from PyTorch's")
+                # Autograd's own thread starts without a CUDA context, and PyTorch would warn the user of that.
+                with torch.autograd.set_multithreading_enabled(False):
+                    if not trial.is_right(candidate):
+                        raise DeviceError("its result differs from PyTorch's")
                 runs[candidate] = partial(trial.run, candidate)
             except torch.OutOfMemoryError:
                 raise
