@@ -3,6 +3,7 @@
 FP8 is emulated: operands are rounded to it as the kernels round them, and widened again for each product.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
@@ -10,7 +11,6 @@ from itertools import groupby
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hotloop.ops.philox import drop, kept
 from hotloop.ops.protocol import BETAS, EPSILON, Affine, Saved, Stream, StreamGradient, Update, Weight
@@ -21,6 +21,7 @@ from hotloop.runtime.random import Dropout
 
 _LOGITS_AT_ONCE = 1 << 26
 _LOGITS_KEPT = 1 << 25  # on a CPU
+_CUDNN_FLAG = threading.Lock()  # which all threads share
 
 
 def _store(weight: Weight, gradient: Tensor) -> None:
@@ -57,10 +58,20 @@ def _repeatable(on_gpu: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length: when generating, for every token."""
+    with _CUDNN_FLAG:
+        allowed = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(allowed)
+
+
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    """Without cuDNN, which builds a plan for each new length: when generating, for every token."""
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(others) if q.is_cuda else nullcontext():
+    with without_cudnn() if q.is_cuda else nullcontext():
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
 
 
