@@ -1,8 +1,6 @@
 """Which backend and precision a machine gets, and what it is told when that is not the kernels."""
 
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import MagicMock
 
 import pytest
@@ -10,7 +8,7 @@ import torch
 
 from hotloop.errors import UserError
 from hotloop.ops.choice import choose_ops, choose_precision, machine_obstacle, model_obstacle
-from hotloop.ops.twin import TwinOps, without_cudnn
+from hotloop.ops.twin import TwinOps
 from hotloop.runtime.context import Context
 from hotloop.runtime.device import Facts
 from hotloop.training.options import SIZES
@@ -87,14 +85,3 @@ def test_default_precision_is_one_that_the_device_has():
     ]
     with pytest.raises(UserError, match="Tesla T4 has no bf16"):
         choose_precision(T4, "bf16")
-
-
-def test_threads_that_attend_without_cudnn_leave_it_enabled():
-    def enabled_within(_):
-        with without_cudnn():
-            time.sleep(0.002)
-            return torch.backends.cuda.cudnn_sdp_enabled()
-
-    with ThreadPoolExecutor(4) as threads:
-        assert not any(threads.map(enabled_within, range(20)))
-    assert torch.backends.cuda.cudnn_sdp_enabled()

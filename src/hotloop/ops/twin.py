@@ -3,9 +3,7 @@
 FP8 is emulated: operands are rounded to it as the kernels round them, and widened again for each product.
 """
 
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from itertools import groupby
 
 import torch
@@ -16,12 +14,12 @@ from hotloop.ops.philox import drop, kept
 from hotloop.ops.protocol import BETAS, EPSILON, Affine, Saved, Stream, StreamGradient, Update, Weight
 from hotloop.ops.sampling import pick
 from hotloop.runtime.context import Context
+from hotloop.runtime.flags import CUDNN_ATTENTION, DETERMINISTIC
 from hotloop.runtime.fp8 import BACKWARD, FORWARD, Fp8, Operand, narrowed, probability_scale
 from hotloop.runtime.random import Dropout
 
 _LOGITS_AT_ONCE = 1 << 26
 _LOGITS_KEPT = 1 << 25  # on a CPU
-_CUDNN_FLAG = threading.Lock()  # which all threads share
 
 
 def _store(weight: Weight, gradient: Tensor) -> None:
@@ -45,33 +43,8 @@ def _store_product(gradient: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> 
         gradient.copy_(a @ b)
 
 
-@contextmanager
-def _repeatable(on_gpu: bool) -> Iterator[None]:
-    """On a GPU, the backward of PyTorch's attention adds in any order unless it is told not to."""
-    if not on_gpu or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """cuDNN's attention builds a plan for each new length: when generating, for every token."""
-    with _CUDNN_FLAG:
-        allowed = torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        try:
-            yield
-        finally:
-            torch.backends.cuda.enable_cudnn_sdp(allowed)
-
-
 def _fused_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> Tensor:
-    with without_cudnn() if q.is_cuda else nullcontext():
+    with CUDNN_ATTENTION.held(False, when=q.is_cuda):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale)
 
 
@@ -184,7 +157,7 @@ class TwinOps:
         self, qkv: Tensor, packing: Saved, heads: int, scale: float, dropout: Dropout | None, reader: Weight
     ) -> tuple[Operand, Saved]:
         """The one op that uses autograd, which is the public way to PyTorch's fused attention backward."""
-        with torch.enable_grad(), _repeatable(self.context.on_gpu and reader.trained):
+        with torch.enable_grad(), DETERMINISTIC.held(True, when=self.context.on_gpu and reader.trained):
             leaf = qkv.detach().requires_grad_()
             first, mixed = 0, []
             runs = leaf.split([size for _, size in packing]) if len(packing) > 1 else [leaf]
@@ -196,7 +169,7 @@ class TwinOps:
 
     def attention_backward(self, d_out: Tensor, saved: Saved, source: Affine) -> Operand:
         out, leaf = saved
-        with _repeatable(self.context.on_gpu):
+        with DETERMINISTIC.held(True, when=self.context.on_gpu):
             return self._gradient_of(source, *torch.autograd.grad(out, leaf, d_out))
 
     def attend_cached(self, qkv: Tensor, cache: Tensor, slots: Tensor, positions: Tensor, scale: float) -> Tensor:
