@@ -60,8 +60,8 @@ class Saver:
         return time.monotonic() >= self._due_at
 
     def _copy(self, name: str, shard: Buffer, last: bool, whole: bool = True) -> dict[str, torch.Tensor]:
-        """After the `last` step nothing changes the state, so it is not worth pinning memory for a first copy."""
-        if last and self._group.size == 1 and name not in self._copies:
+        """Nothing changes after the `last` step, so state on the host needs no copy. From a GPU, pinning still pays."""
+        if last and self._group.size == 1 and shard.matrices.is_cpu and name not in self._copies:
             if self._context.on_gpu:  # the folder's threads read on another stream
                 torch.cuda.synchronize(self._context.device)
             return shard.named()
